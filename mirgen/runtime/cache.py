@@ -1,0 +1,141 @@
+"""The cubin cache: a folder that many processes share, and that may be copied or read-only."""
+
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+from mirgen.errors import MirgenError
+from mirgen.runtime.cache_entry import decode_entry, encode_entry, entry_key
+from mirgen.runtime.cache_lock import best_effort_lock
+from mirgen.runtime.nvrtc import Cubin, compile_cubin, nvrtc_version
+from mirgen.runtime.targets import Target
+
+_Version = tuple[int, int]
+
+_first_to_warn: dict[Path, object] = {}
+
+
+def cache_folder() -> Path:
+    """`MIRGEN_CACHE_DIR`, or else `mirgen` in the XDG cache folder. It may not exist yet."""
+    xdg_folder = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    default = (xdg_folder if xdg_folder.is_absolute() else Path("~/.cache")) / "mirgen"
+    folder = Path(os.environ.get("MIRGEN_CACHE_DIR") or default)
+    try:
+        return folder.expanduser().absolute()
+    except RuntimeError:
+        raise MirgenError(
+            f"there is no home folder for the cache {folder}; set MIRGEN_CACHE_DIR to a full path"
+        ) from None
+
+
+def is_cached(source: str, target: Target, options: tuple[str, ...] = ()) -> bool:
+    """Whether the cache holds an undamaged cubin of `source`."""
+    return _read(_entry_path(source, target, options)) is not None
+
+
+def fetch_cubin(
+    source: str,
+    target: Target,
+    *,
+    label: str,
+    options: tuple[str, ...] = (),
+    force: bool = False,
+    driver_version: _Version | None = None,
+) -> Cubin:
+    """The cubin of `source`, from the cache if it is there, or else compiled and stored.
+
+    `label` names the variant in errors, and `force` compiles even on a hit. Given a
+    `driver_version`, the result is a cubin that such a driver can load.
+    """
+    path = _entry_path(source, target, options)
+
+    def usable_entry() -> Cubin | None:
+        cubin = None if force else _read(path)
+        return cubin if cubin and _can_load(driver_version, cubin.nvrtc_version) else None
+
+    if cubin := usable_entry():
+        return cubin
+    try:
+        _require_compiling_allowed(path, target, driver_version)
+        _require_loadable_output(driver_version)
+        with best_effort_lock(path.with_suffix(".lock")):
+            if cubin := usable_entry():  # The lock's last holder compiled it.
+                return cubin
+            cubin = compile_cubin(source, target, options)
+            _publish(path, cubin)
+            return cubin
+    except MirgenError as error:
+        raise MirgenError(f"{label}: {error}") from error.__cause__
+
+
+def _entry_path(source: str, target: Target, options: tuple[str, ...]) -> Path:
+    return cache_folder() / target.name / f"{entry_key(source, target, options)}.entry"
+
+
+def _read(path: Path) -> Cubin | None:
+    try:
+        return decode_entry(path.stem, path.read_bytes())
+    except OSError:
+        return None
+
+
+def _publish(path: Path, cubin: Cubin) -> None:
+    # Not `tempfile`, whose files only their owner can read: a server often runs as another user.
+    draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(encode_entry(path.stem, cubin))
+        draft.replace(path)  # No fsync: the checksum catches what a power cut leaves.
+    except OSError as error:
+        _warn_unwritable(cache_folder(), error.strerror)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _warn_unwritable(folder: Path, reason: str | None) -> None:
+    caller = object()
+    if _first_to_warn.setdefault(folder, caller) is caller:  # Atomic, and safe across a fork.
+        warnings.warn(
+            f"mirgen cannot write to its cache {folder} ({reason}), so every run will compile "
+            "again; set MIRGEN_CACHE_DIR to a writable folder",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _can_load(driver_version: _Version | None, built_by: _Version) -> bool:
+    return driver_version is None or built_by[0] <= driver_version[0]
+
+
+def _require_compiling_allowed(path: Path, target: Target, driver_version: _Version | None) -> None:
+    if os.environ.get("MIRGEN_NO_COMPILE", "").lower() in {"", "0", "false", "no", "off"}:
+        return
+    cubin = _read(path)
+    if cubin is None:
+        problem = (
+            f"it is missing or damaged in the cache {cache_folder()}; "
+            f"add it with `mirgen warm --arch {target}`"
+        )
+    elif driver_version and not _can_load(driver_version, cubin.nvrtc_version):
+        problem = (
+            f"{_mismatch(driver_version, cubin.nvrtc_version)}; rebuild the cache with "
+            "`mirgen warm --force` and mirgen's cu12 extra"
+        )
+    else:
+        problem = "a rebuild was asked for; unset the variable first"
+    raise MirgenError(f"MIRGEN_NO_COMPILE forbids compiling for {target}, but {problem}")
+
+
+def _require_loadable_output(driver_version: _Version | None) -> None:
+    if driver_version and not _can_load(driver_version, nvrtc_version()):
+        raise MirgenError(
+            f"{_mismatch(driver_version, nvrtc_version())}; update the driver, or on CUDA 12 "
+            "install mirgen's cu12 extra (`pip install 'cuda-bindings[all]<13' cupy-cuda12x`)"
+        )
+
+
+def _mismatch(driver_version: _Version, built_by: _Version) -> str:
+    driver, nvrtc = (f"{major}.{minor}" for major, minor in (driver_version, built_by))
+    return f"the driver supports CUDA {driver} and cannot load code from NVRTC {nvrtc}"
