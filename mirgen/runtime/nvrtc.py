@@ -19,7 +19,7 @@ FIXED_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _FIRST_WITH_OWN_CACHE = (12, 9)
 _DIAGNOSTICS_SHOWN = 3
-_DIAGNOSTIC = re.compile(r"^(?!\d+ (?:catastrophic )?errors? )\S.*\b(?:error|fatal)\b.*", re.M)
+_DIAGNOSTIC = re.compile(r"^\S.*\b(?:error|fatal) *(?:#\S+)?:.*", re.MULTILINE)
 
 
 @attrs.frozen
