@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# CuPy and NVRTC must not be of a newer CUDA major version than the driver. No driver means cu12.
+DRIVER_IS_CUDA_13 := $(shell $(PYTHON) -c 'from ctypes import *; version = c_int(); \
+	CDLL("libcuda.so.1").cuDriverGetVersion(byref(version)); print(version.value >= 13000)' 2>/dev/null)
+CUDA_EXTRA ?= $(if $(filter True,$(DRIVER_IS_CUDA_13)),cu13,cu12)
+
+.PHONY: demo test lint generate dev
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: dev
+	$(BIN)/pytest -n auto
+
+lint: dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict mirgen $(wildcard examples benchmarks)
+
+generate: .venv/installed
+	$(BIN)/mirgen generate
+
+dev: .venv/installed-dev
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check --editable '.[$(CUDA_EXTRA)]'
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check --editable '.[$(CUDA_EXTRA),dev]'
+	@touch $@ .venv/installed
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "mirgen needs Python 3.11 or later; name one, as in: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
