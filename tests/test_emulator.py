@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from mirgen.emulator import EmulatedKernel, available, build
-from mirgen.emulator.compiler import Compiler
+from mirgen.emulator.compiler import Compiler, find_compiler
 from mirgen.errors import MirgenError
 
 pytestmark = pytest.mark.skipif(not available(), reason="needs a C++ compiler")
@@ -304,7 +304,7 @@ FAULTS = {
     "atomicAdd(out + 64, 1)": "outside every array",
     "((int*)in)[3] = 1": "writes 4 bytes at offset 12 of array 0, which is read-only",
     "dynamic_shared()[100] = 1": "offset 100 of dynamic shared memory, which has 100 bytes",
-    "__shared__ int s[5]; s[t] = 1; *out = *s": r"index 5 is outside its array at kernel.cu:\d+",
+    "__shared__ int s[5]; s[t] = 1; *out = *s": r"index 5 is outside its array at .*kernel.cu:\d+",
     "int local[4] = {}; local[t] = 1; *out = *local": "index 5 is outside its array",
     "*out = *(const short*)((const char*)in + 1)": "misaligned .* not a multiple of 2",
     "*(int*)((char*)out + 2) = 1": "misaligned .* not a multiple of 4",
@@ -333,6 +333,8 @@ FAULTY = Kernels(
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_names_its_kernel_block_and_thread(fault):
+    if find_compiler().is_clang and re.search("uint2|uint4|float4", fault):
+        pytest.skip("Clang does not check the alignment of a struct that is copied whole")
     memory = np.zeros(256, np.int32)
     source, out = memory[16:80], memory[128:192]
     source.flags.writeable = False
@@ -398,6 +400,12 @@ def test_a_compile_error_is_short_and_points_to_the_line():
     assert len(str(caught.value).splitlines()) < 10
 
 
+def test_extern_shared_is_refused_with_its_replacement():
+    body = "extern __shared__ int tile[]; tile[t] = 1"
+    with pytest.raises(MirgenError, match=r"tile.*call dynamic_shared"):
+        Kernels("", [body])[body]
+
+
 def test_an_unknown_entry_is_refused():
     with pytest.raises(MirgenError, match="only_a_comment: the source has no"):
         EmulatedKernel(ROW_SUMS, "only_a_comment")
@@ -406,7 +414,7 @@ def test_an_unknown_entry_is_refused():
 def test_a_missing_compiler_is_explained(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert not available()
-    with pytest.raises(MirgenError, match="needs a C.. compiler, but CXX=no-such-compiler"):
+    with pytest.raises(MirgenError, match=r"needs a C\+\+ compiler, but CXX=no-such-compiler"):
         EmulatedKernel('extern "C" __global__ void unbuilt() {}', "unbuilt")
 
 

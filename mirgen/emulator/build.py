@@ -41,6 +41,7 @@ GCC_CHECKS = (
     "--param=asan-stack=0",
     "--param=asan-globals=0",
 )
+# Clang misses a misaligned vector that is copied whole, which is why GCC is tried first.
 CLANG_CHECKS = (
     "-fsanitize=kernel-address,alignment,array-bounds",
     "-fno-sanitize-recover=alignment,array-bounds",

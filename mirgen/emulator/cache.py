@@ -43,6 +43,8 @@ def load_library(
             return ctypes.CDLL(str(built), mode)
         except OSError as error:
             reason = str(error).removeprefix(f"{built}: ")
+            if "undefined symbol" in reason:
+                reason += " (in place of an `extern __shared__` array, call dynamic_shared())"
             raise MirgenError(f"the emulator cannot load its build: {reason}") from error
 
 

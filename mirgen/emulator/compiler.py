@@ -58,7 +58,7 @@ def _find_command() -> tuple[str, ...] | None:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for program, *options in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
         if path := shutil.which(program):
-            return (os.path.abspath(path), *options)
+            return (str(Path(path).absolute()), *options)
     return None
 
 

@@ -39,7 +39,9 @@ template <class T> T shuffle(const char* operation, unsigned mask, T value, int 
 
 inline void __syncthreads(int line = __builtin_LINE()) { mirgen_emulator::wait_for_block(line); }
 
-inline void __syncwarp(unsigned mask = ~0u) { mirgen_emulator::warp_exchange("__syncwarp", mask, 0); }
+inline void __syncwarp(unsigned mask = ~0u) {
+  mirgen_emulator::warp_exchange("__syncwarp", mask, 0);
+}
 
 template <class T> T __shfl_sync(unsigned mask, T value, int source, int width = warpSize) {
   int first = mirgen_emulator::lane() & -width;
@@ -52,7 +54,8 @@ template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned delta, int 
   return mirgen_emulator::shuffle("__shfl_up_sync", mask, value, inside ? source : lane);
 }
 
-template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = warpSize) {
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = warpSize) {
   int lane = mirgen_emulator::lane(), source = lane + int(delta % warpSize);
   bool inside = source < (lane & -width) + width;
   return mirgen_emulator::shuffle("__shfl_down_sync", mask, value, inside ? source : lane);
@@ -66,7 +69,7 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip, int width
 }
 
 inline unsigned __ballot_sync(unsigned mask, int predicate) {
-  auto combine = [](unsigned bits, int vote, int lane) { return bits | unsigned(vote != 0) << lane; };
+  auto combine = [](unsigned bits, int vote, int lane) { return vote ? bits | 1u << lane : bits; };
   return mirgen_emulator::warp_fold("__ballot_sync", mask, predicate, 0u, combine);
 }
 

@@ -141,7 +141,9 @@ void* __wrap_memmove(void* to, const void* from, Size size) {
   check(to, size, true);
   return memmove(to, from, size);
 }
-void* __wrap_memcpy(void* to, const void* from, Size size) { return __wrap_memmove(to, from, size); }
+void* __wrap_memcpy(void* to, const void* from, Size size) {
+  return __wrap_memmove(to, from, size);
+}
 void* __wrap_memset(void* to, int byte, Size size) {
   check(to, size, true);
   return memset(to, byte, size);

@@ -23,7 +23,8 @@ void wait_for_block(int line);
 
 // Waits until every lane of `mask` has deposited `size` bytes for the same `operation`, then fills
 // `all` with the 32 deposits. A lane outside the mask reads as 0xFF bytes.
-void exchange_bytes(const char* operation, unsigned mask, const void* deposit, void* all, Size size);
+void exchange_bytes(const char* operation, unsigned mask, const void* deposit, void* all,
+                    Size size);
 
 }  // namespace mirgen_emulator
 #pragma GCC visibility pop

@@ -246,7 +246,8 @@ void wait_for_block(int line) {
   suspend(State::at_barrier);
 }
 
-void exchange_bytes(const char* operation, unsigned mask, const void* deposit, void* all, Size size) {
+void exchange_bytes(const char* operation, unsigned mask, const void* deposit, void* all,
+                    Size size) {
   if (!(mask >> (running - threads) % WARP_SIZE & 1)) {
     fail("calls %s with mask 0x%08x, which leaves its own lane out", operation, mask);
   }
