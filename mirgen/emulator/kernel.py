@@ -25,7 +25,6 @@ class _Region(ctypes.Structure):
 class _Launch(ctypes.Structure):
     _fields_ = (
         ("entry", ctypes.c_void_p),
-        ("allocate_static_shared", ctypes.c_void_p),
         ("grid", ctypes.c_uint * 3),
         ("block", ctypes.c_uint * 3),
         ("shared_bytes", ctypes.c_size_t),
@@ -50,7 +49,6 @@ class EmulatedKernel:
             raise MirgenError(f'{entry}: the source has no `extern "C" __global__` of that name')
         self._run.restype = ctypes.c_char_p
         self._function = ctypes.cast(library[f"mirgen_entry_{entry}"], ctypes.c_void_p)
-        self._allocate = ctypes.cast(library["mirgen_allocate_static_shared"], ctypes.c_void_p)
 
     def launch(
         self,
@@ -70,7 +68,6 @@ class EmulatedKernel:
         regions = (_Region * len(arrays))(*(_Region(*array) for array in arrays))
         request = _Launch(
             entry=self._function,
-            allocate_static_shared=self._allocate,
             grid=grid,
             block=block,
             shared_bytes=shared_bytes,

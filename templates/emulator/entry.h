@@ -18,10 +18,4 @@ template <class... Parameters> void call(void (*kernel)(Parameters...)) {
   Call{kernel, parameter<Parameters>(index++)...};  // only braces evaluate from left to right
 }
 
-// The loader allocates a library's thread_local variables when the first of them is used.
-extern "C" __attribute__((visibility("default"))) void mirgen_allocate_static_shared() {
-  static thread_local volatile char first_use;
-  first_use = 0;
-}
-
 }  // namespace mirgen_emulator

@@ -19,7 +19,6 @@ struct Region {
 
 struct Launch {
   void (*entry)();
-  void (*allocate_static_shared)();
   uint3 grid, block;
   Size shared_bytes;
   void** parameters;

@@ -5,6 +5,10 @@
 
 #include "launch.h"
 
+// The ELF ABI's way to a library's thread_local variables, which it allocates on first use.
+struct TlsIndex { unsigned long library, offset; };
+extern "C" void* __tls_get_addr(TlsIndex*);
+
 namespace mirgen_emulator {
 namespace {
 
@@ -27,11 +31,12 @@ Region region_at(const void* begin, Size size, bool writable) {
 // Keeps the segments of each loaded library in turn, and stops at the kernel's.
 int read_segments(dl_phdr_info* library, size_t, void*) {
   bool has_entry = false;
+  Size shared_bytes = 0;
   segment_count = 0;
   for (int i = 0; i < library->dlpi_phnum && segment_count < MAX_SEGMENTS; ++i) {
     const auto& header = library->dlpi_phdr[i];
     if (header.p_type == PT_TLS) {  // __shared__ is spelled thread_local
-      static_shared = region_at(library->dlpi_tls_data, header.p_memsz, true);
+      shared_bytes = header.p_memsz;
     } else if (header.p_type == PT_LOAD) {
       uintptr_t begin = library->dlpi_addr + header.p_vaddr;
       Region segment{begin, begin + header.p_memsz, (header.p_flags & PF_W) != 0};
@@ -39,7 +44,10 @@ int read_segments(dl_phdr_info* library, size_t, void*) {
       segments[segment_count++] = segment;
     }
   }
-  return has_entry;
+  if (!has_entry) return 0;
+  TlsIndex start{library->dlpi_tls_modid, 0};
+  static_shared = shared_bytes ? region_at(__tls_get_addr(&start), shared_bytes, true) : Region{};
+  return 1;
 }
 
 Size distance(const Region& region, uintptr_t address) {
@@ -88,7 +96,8 @@ inline void check(const void* pointer, Size size, bool write) {
 }
 
 void poison(const Region& region) {
-  memset(reinterpret_cast<void*>(region.begin), POISON, region.end - region.begin);
+  Size size = region.end - region.begin;
+  if (size) memset(reinterpret_cast<void*>(region.begin), POISON, size);
 }
 
 // The start of the records that -fsanitize=alignment and -fsanitize=bounds pass.
@@ -104,7 +113,6 @@ struct Site {
 void map_memory(const Launch& request) {
   launch = &request;
   dynamic_shared = region_at(dynamic_shared_bytes, request.shared_bytes, true);
-  request.allocate_static_shared();
   dl_iterate_phdr(read_segments, nullptr);
 }
 
