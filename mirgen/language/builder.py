@@ -1,0 +1,159 @@
+"""The state of a trace, and the constructors that keep its graph well formed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+from mirgen.language.declaration import Declaration
+from mirgen.language.dims import Extent, Shape, run_time_axes, show_shape, static_size
+from mirgen.language.graph import Buffer, Node, RowLaunch, Store, TemplateLaunch, reachable
+from mirgen.language.locations import location_of, mistake, spec_frame
+from mirgen.language.types import DType
+
+MAX_NODES = 50_000
+# Kernels index the static part of a value with 32 bits.
+MAX_STATIC_SIZE = 2**30
+
+active: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.buffers: list[Buffer] = []
+        self.launches: list[RowLaunch | TemplateLaunch] = []
+        self.stores: list[Store] = []
+        self.names: dict[Node, str] = {}
+        # The bodies being run, outermost first.
+        self.callers: list[Declaration] = []
+        # Kept so that values can be named after the spec's variables once the body has returned.
+        self.frames: dict[FrameType, None] = {}
+        # For each buffer that a launch has changed, how many nodes there were at the time.
+        self._changed: dict[Buffer, int] = {}
+
+    @property
+    def fusing(self) -> bool:
+        """Whether the running code is part of one kernel, and not a pipeline's own."""
+        return any(caller.kind == "operator" for caller in self.callers)
+
+    def flush(self, declaration: Declaration) -> None:
+        """Closes the pending stores into a launch."""
+        if self.stores:
+            launch = RowLaunch(declaration, tuple(self.stores))
+            self.stores = []
+            self.launch(launch, launch.roots, [store.buffer for store in launch.stores])
+
+    def launch(
+        self, launch: RowLaunch | TemplateLaunch, reads: list[Node], writes: list[Buffer]
+    ) -> None:
+        for node in reachable(reads):
+            if node.op == "load" and node.number < self._changed.get(node.detail, 0):
+                raise mistake(
+                    f"this uses {node.detail.name} as it was before an earlier step changed it"
+                )
+        self.launches.append(launch)
+        self._changed.update(dict.fromkeys(writes, len(self.nodes)))
+
+    def is_current(self, load: Node) -> bool:
+        return load.number >= self._changed.get(load.detail, 0)
+
+
+def current() -> Builder:
+    builder = active.get()
+    if builder is None:
+        raise mistake("values exist only inside the body of an @mg.operator or @mg.pipeline")
+    return builder
+
+
+def add(op: str, inputs: Sequence[Node], shape: Shape, dtype: DType, detail: Any = None) -> Node:
+    builder = current()
+    nodes = builder.nodes
+    if len(nodes) >= MAX_NODES:
+        raise mistake(f"the graph has more than {MAX_NODES:,} nodes; split the operator")
+    if static_size(shape) > MAX_STATIC_SIZE:
+        raise mistake(f"the static axes of {show_shape(shape)} hold more than 2^30 elements")
+    if any(node.number >= len(nodes) or nodes[node.number] is not node for node in inputs):
+        raise mistake("this value was kept from another operator or variant")
+    frame = spec_frame()
+    if frame is not None:
+        builder.frames[frame] = None
+    node = Node(len(nodes), op, tuple(inputs), shape, dtype, detail, location_of(frame))
+    nodes.append(node)
+    return node
+
+
+def load(buffer: Buffer) -> Node:
+    return add("load", (), buffer.shape, buffer.dtype, buffer)
+
+
+def reshape(node: Node, shape: Shape) -> Node:
+    if node.shape == shape:
+        return node
+    if run_time_axes(node.shape) != run_time_axes(shape) or _runs(node.shape) != _runs(shape):
+        raise mistake(
+            f"cannot reshape {show_shape(node.shape)} to {show_shape(shape)}: "
+            "only static axes can be regrouped, into as many elements"
+        )
+    source = node.inputs[0] if node.op == "reshape" else node
+    return source if source.shape == shape else add("reshape", [source], shape, node.dtype)
+
+
+def _runs(shape: Shape) -> list[int]:
+    """The elements in each stretch of static axes."""
+    runs = [1]
+    for size in shape:
+        if isinstance(size, Extent):
+            runs.append(1)
+        else:
+            runs[-1] *= size
+    return runs
+
+
+def view(node: Node, shape: Shape, walks: Sequence[tuple[int, int]]) -> Node:
+    if node.shape == shape and all(walk == (0, 1) for walk in walks):
+        return node
+    return add("view", [node], shape, node.dtype, tuple(walks))
+
+
+def common_shape(shapes: Sequence[Shape], verb: str) -> Shape:
+    rank = max(map(len, shapes))
+    common: list[Any] = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if common[axis] == 1:
+                common[axis] = size
+            elif size not in (1, common[axis]):
+                shown = " and ".join(show_shape(one) for one in shapes if one)
+                raise mistake(f"cannot {verb} shapes {shown}")
+    return tuple(common)
+
+
+def broadcast(node: Node, shape: Shape) -> Node:
+    if node.shape == shape:
+        return node
+    if node.op in ("constant", "scalar", "size"):
+        return add(node.op, (), shape, node.dtype, node.detail)
+    padded = (1,) * (len(shape) - len(node.shape)) + node.shape
+    if len(padded) > len(shape) or any(
+        own not in (1, size) for own, size in zip(padded, shape, strict=True)
+    ):
+        raise mistake(f"cannot broadcast {show_shape(node.shape)} to {show_shape(shape)}")
+    walks = [(0, int(own == size)) for own, size in zip(padded, shape, strict=True)]
+    return view(reshape(node, padded), shape, walks)
+
+
+def static_axis(shape: Shape, axis: object, verb: str) -> int:
+    """`axis` counted from the front. It must be static."""
+    if type(axis) is not int or not -len(shape) <= axis < len(shape):
+        raise mistake(f"cannot {verb} over axis {axis!r} of {show_shape(shape)}")
+    if isinstance(shape[axis], Extent):
+        raise mistake(f"cannot {verb} over {shape[axis]}, which is not static")
+    return axis % len(shape)
+
+
+def replace_axis(shape: Shape, axis: int, *sizes: Any) -> Shape:
+    axis %= len(shape)
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

@@ -1,0 +1,243 @@
+"""Named sizes, and the arithmetic that shapes do on them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+from mirgen.language.locations import mistake
+from mirgen.language.names import check_name
+
+# A formula over dims as plain data: a number, a dim's name, or (operator, left, right).
+Term: TypeAlias = "int | str | tuple[str, Term, Term]"
+Size: TypeAlias = "int | Extent"
+Shape: TypeAlias = "tuple[Size, ...]"
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+}
+
+# What each dim stands for in the body that is being traced.
+scope: ContextVar[Mapping[str, Size] | None] = ContextVar("scope", default=None)
+
+
+class NamedSize(int):
+    """A static size that error messages call by its declared name."""
+
+    label: str
+
+    @classmethod
+    def of(cls, value: int, label: str) -> NamedSize:
+        size = cls(value)
+        size.label = label
+        return size
+
+
+class Extent:
+    """A size that is not a number: a formula over declared `dims`, or a run-time size."""
+
+    def __init__(self, term: Term, dims: tuple[Dim, ...] = ()) -> None:
+        self.term = term
+        self.dims = dims
+
+    def __repr__(self) -> str:
+        return spell(self.term)
+
+    def __hash__(self) -> int:
+        return hash(self.term)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, int | Extent):
+            return NotImplemented
+        return term_of(resolve(self)) == term_of(resolve(other))
+
+    def __index__(self) -> int:
+        size = resolve(self)
+        if isinstance(size, Extent):
+            raise mistake(f"{self} has no fixed value here; this needs a static size")
+        return int(size)
+
+    def __bool__(self) -> bool:
+        return int(self) != 0
+
+    def _combine(self, symbol: str, left: Any, right: Any) -> Any:
+        if isinstance(left, float) or isinstance(right, float):
+            return _OPERATORS[symbol](float(left), float(right))
+        if not isinstance(left, int | Extent) or not isinstance(right, int | Extent):
+            return NotImplemented
+        left, right = resolve(left), resolve(right)
+        if symbol == "//" and right == 0:
+            raise mistake("a size is divided by zero")
+        if isinstance(left, int) and isinstance(right, int):
+            return _OPERATORS[symbol](left, right)
+        term = join(symbol, term_of(left), term_of(right))
+        return term if isinstance(term, int) else Extent(term, dims_of((left, right)))
+
+    def __add__(self, other: Any) -> Any:
+        return self._combine("+", self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return self._combine("+", other, self)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._combine("-", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return self._combine("-", other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._combine("*", self, other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self._combine("*", other, self)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return self._combine("//", self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return self._combine("//", other, self)
+
+    # The rest need the number itself, which a static dim has inside a body.
+    def __neg__(self) -> int:
+        return -int(self)
+
+    def __mod__(self, other: Any) -> Any:
+        return int(self) % other
+
+    def __truediv__(self, other: Any) -> Any:
+        return int(self) / other
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / int(self)
+
+    def __pow__(self, other: Any) -> Any:
+        return int(self) ** other
+
+    def _compare(self, test: Callable[[int, Any], Any], other: Any) -> Any:
+        return test(int(self), other) if isinstance(other, int | float | Extent) else NotImplemented
+
+    def __lt__(self, other: Any) -> Any:
+        return self._compare(operator.lt, other)
+
+    def __le__(self, other: Any) -> Any:
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compare(operator.ge, other)
+
+
+class Dim(Extent):
+    """A named size. A static one is compiled into the kernel; any other may vary per call.
+
+    With `only_if`, the axis exists only when the choice of that name is true.
+    """
+
+    def __init__(
+        self, name: str, *, static: bool = False, multiple_of: int = 1, only_if: str | None = None
+    ) -> None:
+        check_name(name, "dim")
+        if type(multiple_of) is not int or multiple_of < 1:
+            raise mistake(f"{name}: multiple_of must be a positive int, not {multiple_of!r}")
+        super().__init__(name, (self,))
+        self.name = name
+        self.static = static
+        self.multiple_of = multiple_of
+        self.only_if = only_if
+
+
+def term_of(size: Size) -> Term:
+    return size.term if isinstance(size, Extent) else int(size)
+
+
+def dims_of(sizes: Iterable[object]) -> tuple[Dim, ...]:
+    return tuple(dim for size in sizes if isinstance(size, Extent) for dim in size.dims)
+
+
+def join(symbol: str, left: Term, right: Term) -> Term:
+    """Combines two terms into one normal form, so that equal sizes compare equal."""
+    if isinstance(left, int) and isinstance(right, int):
+        return int(_OPERATORS[symbol](left, right))
+    if (symbol == "*" and isinstance(right, int)) or (symbol == "+" and isinstance(left, int)):
+        left, right = right, left
+    if symbol == "*" and left in (0, 1):
+        return right if left else 0
+    if (symbol, right) in (("+", 0), ("-", 0), ("//", 1)):
+        return left
+    return (symbol, left, right)
+
+
+def evaluate(term: Term, sizes: Mapping[str, Any]) -> Any:
+    """The value of `term`. It is an int if every size that it names is."""
+    if isinstance(term, int):
+        return term
+    if isinstance(term, str):
+        return sizes[term]
+    return _OPERATORS[term[0]](evaluate(term[1], sizes), evaluate(term[2], sizes))
+
+
+def spell(term: Term, enclosed: bool = False) -> str:
+    if isinstance(term, int | str):
+        return str(term)
+    symbol, left, right = term
+    additive = symbol in "+-"
+    gap = "" if symbol == "*" else " "
+    text = f"{spell(left, not additive)}{gap}{symbol}{gap}{spell(right, symbol != '+')}"
+    return f"({text})" if enclosed else text
+
+
+def resolve(size: Size) -> Size:
+    """Inside a body, what a declared size stands for in this variant."""
+    sizes = scope.get()
+    if sizes is None or not isinstance(size, Extent) or not size.dims:
+        return size
+    for dim in size.dims:
+        if dim.name not in sizes:
+            raise mistake(
+                f"unknown dim {dim.name}: it is in no shape of this operator. "
+                f"To pass it per call, declare a parameter `{dim.name}={dim.name}`"
+            )
+    value: Size = evaluate(size.term, sizes)
+    return NamedSize.of(value, spell(size.term)) if isinstance(value, int) else value
+
+
+def static_size(shape: Shape) -> int:
+    return math.prod(size for size in shape if isinstance(size, int))
+
+
+def run_time_axes(shape: Shape) -> tuple[Extent, ...]:
+    return tuple(size for size in shape if isinstance(size, Extent))
+
+
+def concrete(shape: Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(evaluate(term_of(size), sizes) for size in shape)
+
+
+def show_shape(shape: Shape) -> str:
+    return f"[{', '.join(getattr(size, 'label', None) or str(size) for size in shape)}]"
+
+
+def dims_in(term: Term) -> list[str]:
+    """The names in a term."""
+    if isinstance(term, tuple):
+        return [*dims_in(term[1]), *dims_in(term[2])]
+    return [term] if isinstance(term, str) else []
+
+
+def product(sizes: Iterable[Size]) -> Term:
+    total: Term = 1
+    for size in sizes:
+        total = join("*", total, term_of(size))
+    return total
+
+
+def ceil_divide(term: Term, divisor: int) -> Term:
+    return join("//", join("+", term, divisor - 1), divisor)

@@ -1,0 +1,149 @@
+"""Gives a trace's arguments, intermediates and results their buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mirgen.language import builder, elementwise
+from mirgen.language.declaration import Settings
+from mirgen.language.dims import Shape, resolve, show_shape, static_size, term_of
+from mirgen.language.graph import Addressing, Buffer, Node, QuantizedBuffers, Result, Role, Store
+from mirgen.language.locations import mistake
+from mirgen.language.names import check_name
+from mirgen.language.parameters import Tensor
+from mirgen.language.quantization import Parts, Quantized, check_format
+from mirgen.language.types import DType, Format, boolean, f32, u8
+from mirgen.language.values import Value, node_of
+
+# A named tuple has these already.
+_TUPLE_METHODS = frozenset({"count", "index"})
+_ADDRESSING: dict[str, Addressing] = {"linear": "dense", "column": "scales", "tiled": "tiled"}
+
+
+def new_buffer(
+    name: str, dtype: DType, shape: Shape, role: Role, addressing: Addressing = "dense"
+) -> Buffer:
+    buffers = builder.current().buffers
+    taken = {buffer.name for buffer in buffers}
+    names = (name if count == 1 else f"{name}{count}" for count in range(1, len(taken) + 2))
+    buffer = Buffer(next(one for one in names if one not in taken), dtype, shape, role, addressing)
+    buffers.append(buffer)
+    return buffer
+
+
+def resolve_shape(name: str, axes: Shape) -> Shape:
+    shape = tuple(map(resolve, axes))
+    if any(isinstance(size, int) and size < 1 for size in shape):
+        raise mistake(f"{name} would have an empty static axis: {show_shape(shape)}")
+    return shape
+
+
+def argument(name: str, tensor: Tensor, settings: Settings, spanning: frozenset[str]) -> Value:
+    """The value of a tensor parameter."""
+    type: DType | Format = settings[name]
+    shape = resolve_shape(name, tensor.axes(settings))
+    spans = bool(shape) and term_of(shape[0]) in spanning
+    role: Role = "mutable" if tensor.mutable else "input"
+
+    def part(suffix: str, *details: Any) -> Value:
+        return Value(builder.load(new_buffer(name + suffix, *details)))
+
+    if isinstance(type, DType):
+        is_factor = tensor.is_factor(settings, type)
+        addressing = "ids" if tensor.holds_ids else "factor" if is_factor else "dense"
+        return part("", type, shape, role, addressing)
+    check_format(type, shape)
+    leading, length = shape[:-1], int(shape[-1])
+    data = part(".data", u8, (*leading, length // type.per_byte), role)
+    scales = part(
+        ".scales", type.scale_storage, (*leading, type.scale_columns(length)), role, "scales"
+    )
+    factor = sole = None
+    if type.global_scale:
+        several = spans or len(shape) > 2
+        factor = part(".global_scale", f32, shape[:1] if several else (), "input", "factor")
+        if spans and len(shape) == 2:
+            sole = part(".sole_global_scale", f32, (), "input", "factor")
+    return Quantized(Parts(type, data, scales, factor, sole_factor=sole))
+
+
+def keyed(returned: Any) -> dict[str, Any]:
+    """What a body returned, by key. A lone value has the key ""."""
+    if returned is None:
+        return {}
+    if isinstance(returned, Value):
+        return {"": returned}
+    if not isinstance(returned, Mapping):
+        raise mistake(f"return a value, a dict of values or nothing, not {type(returned).__name__}")
+    for key, value in returned.items():
+        check_name(key, "result", _TUPLE_METHODS)
+        if not isinstance(value, Value):
+            raise mistake(f"the result {key} must be a value, not {type(value).__name__}")
+    return dict(returned)
+
+
+def keep(value: Value, name: str, role: Role) -> Result:
+    """Has `value` stored in buffers of its own."""
+    if not isinstance(value, Quantized) or value._parts.layout is None:
+        return _keep_node(node_of(value), name, role)
+    parts = value._parts
+    layout = str(parts.layout)
+    quantized = (parts.format, value.shape[-1])
+    data = _keep_node(parts.data._node, f"{name}.data", role, "dense", quantized)
+    scales = _keep_node(parts.scales._node, f"{name}.scales", role, _ADDRESSING[layout], quantized)
+    scales.bank = parts.bank
+    factor = None
+    if parts.factor is not None:
+        node = parts.factor._node
+        # The caller's own global scale is passed on, with no copy.
+        passes = node.op == "load" and node.detail.role == "input" and "." not in node.detail.name
+        factor = node.detail if passes else _keep_node(node, f"{name}.global_scale", role)
+    return QuantizedBuffers(parts.format, layout, parts.bank, data, scales, factor)
+
+
+def _keep_node(
+    node: Node,
+    name: str,
+    role: Role,
+    addressing: Addressing = "dense",
+    quantized: tuple[Format, int] | None = None,
+) -> Buffer:
+    held = node.detail if node.op == "load" else None
+    if held is not None and held.role == "temporary" and held.addressing == addressing:
+        if role == "output":
+            # The step that made it writes the output itself.
+            held.name, held.role = name, role
+        return held  # type: ignore[no-any-return]
+    node = elementwise.cast(node, u8) if node.dtype is boolean else node
+    buffer = new_buffer(name, node.dtype, node.shape, role, addressing)
+    builder.current().stores.append(Store(buffer, node, quantized=quantized))
+    return buffer
+
+
+def read(result: Result) -> Value:
+    """The value that `keep` stored, for a later launch."""
+    if isinstance(result, Buffer):
+        return Value(builder.load(result))
+    factor = None if result.global_scale is None else read(result.global_scale)
+    data, scales = read(result.data), read(result.scales)
+    return Quantized(Parts(result.format, data, scales, factor, result.layout, result.bank))
+
+
+def buffers_behind(value: Value) -> dict[str, Buffer] | None:
+    """The buffers that hold exactly `value`, by suffix, or None if it is computed."""
+    nodes = {}
+    if isinstance(value, Quantized):
+        parts = value._parts
+        nodes = {".data": parts.data._node, ".scales": parts.scales._node}
+        if parts.factor is not None:
+            nodes[".global_scale"] = parts.factor._node
+    elif value._node.op != "load" or value._node.detail.addressing not in ("scales", "tiled"):
+        nodes = {"": value._node}
+    if not nodes or any(node.op != "load" for node in nodes.values()):
+        return None
+    return {suffix: node.detail for suffix, node in nodes.items()}
+
+
+def holds_one_element(shape: Shape) -> bool:
+    return all(isinstance(size, int) for size in shape) and static_size(shape) == 1

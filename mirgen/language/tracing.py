@@ -1,0 +1,208 @@
+"""Runs a variant's body, and the bodies that it calls, to make a Program."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Any
+
+from mirgen.errors import MirgenError
+from mirgen.language import builder, dims, elementwise, locations, storage
+from mirgen.language.builder import Builder
+from mirgen.language.declaration import Declaration, Settings, is_present
+from mirgen.language.dims import Dim, Extent, Size
+from mirgen.language.graph import Buffer, Node, Program, TemplateLaunch
+from mirgen.language.locations import mistake
+from mirgen.language.parameters import Choice, Scalar, Tensor, is_number
+from mirgen.language.sizing import settle
+from mirgen.language.types import f32
+from mirgen.language.values import Value, node_of
+
+
+class Results(dict[str, Value]):
+    """An operator's several results inside another body: by key, or as attributes."""
+
+    def __getattr__(self, key: str) -> Value:
+        if key not in self:
+            raise AttributeError(f"the results are {', '.join(self)}, not {key}")
+        return self[key]
+
+
+def trace(declaration: Declaration, settings: Settings) -> Program:
+    return copy_context().run(_trace, declaration, settings)
+
+
+def _trace(declaration: Declaration, settings: Settings) -> Program:
+    state = Builder()
+    builder.active.set(state)
+    locations.tracer.set((sys._getframe(), declaration.location))
+    sizes: dict[str, Size] = {
+        name: settings[name] if dim.static else Extent(name)
+        for name, dim in declaration.dims.items()
+        if (name in settings if dim.static else dim.only_if is None or settings[dim.only_if])
+    }
+    dims.scope.set(sizes)
+    arguments = {
+        name: _argument(declaration, name, settings, sizes) for name in declaration.parameters
+    }
+    results = {
+        key: storage.keep(value, f"out.{key}".rstrip("."), "output")
+        for key, value in _run(declaration, arguments, settings, sizes).items()
+    }
+    state.flush(declaration)
+    if not state.launches:
+        raise mistake(f"{declaration.name} returns nothing and stores nothing")
+    for frame in state.frames:
+        for name, value in frame.f_locals.items():
+            if type(value) is Value and name not in declaration.parameters:
+                state.names[value._own_node] = name
+    launches, buffers = tuple(state.launches), tuple(state.buffers)
+    return Program(declaration, settings, launches, buffers, results, state.names)
+
+
+def _argument(
+    declaration: Declaration, name: str, settings: Settings, sizes: Mapping[str, Size]
+) -> Any:
+    parameter = declaration.parameters[name]
+    if isinstance(parameter, Scalar):
+        return Value(builder.add("scalar", (), (), parameter.type, name))
+    if isinstance(parameter, Dim):
+        return sizes.get(name)
+    if isinstance(parameter, Choice) or not is_present(settings[name]):
+        return settings[name]
+    return storage.argument(name, parameter, settings, declaration.spanning_dims(settings))
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _run(
+    declaration: Declaration, arguments: dict[str, Any], settings: Settings, sizes: dict[str, Size]
+) -> dict[str, Value]:
+    state = builder.current()
+    if declaration in state.callers:
+        raise mistake(f"{declaration.name} calls itself")
+    state.callers.append(declaration)
+    try:
+        with _setting(dims.scope, sizes):
+            if declaration.template is not None:
+                return _launch_template(declaration, arguments, settings, sizes)
+            return storage.keyed(declaration.run(arguments))
+    except Exception as error:
+        raise locations.blame(error, declaration.location) from None
+    finally:
+        state.callers.pop()
+
+
+def call(declaration: Declaration, given: dict[str, Any]) -> Any:
+    """A call from another body: fused into an operator, and a launch of its own in a pipeline."""
+    state = builder.current()
+    if state.fusing and declaration.kind != "operator":
+        raise mistake(f"{declaration.name} is a {declaration.kind}; call it from an @mg.pipeline")
+    try:
+        arguments, settings, sizes = _bind(declaration, given)
+    except locations.SpecError:
+        raise
+    except MirgenError as error:
+        raise mistake(f"{declaration.name}: {error}") from None
+    values = _run(declaration, arguments, settings, sizes)
+    if not state.fusing:
+        kept = {
+            key: storage.keep(value, f"{declaration.name}.{key}".rstrip("."), "temporary")
+            for key, value in values.items()
+        }
+        state.flush(declaration)
+        values = {key: storage.read(result) for key, result in kept.items()}
+    return values[""] if "" in values else Results(values) or None
+
+
+def _bind(
+    declaration: Declaration, given: dict[str, Any]
+) -> tuple[dict[str, Any], Settings, dict[str, Size]]:
+    arguments = {name: given[name] for name in declaration.parameters}
+    chosen = {}
+    for name, parameter in declaration.parameters.items():
+        value = arguments[name]
+        if isinstance(parameter, Scalar):
+            arguments[name] = _scalar(name, parameter, value)
+        elif isinstance(parameter, Tensor):
+            if is_number(value):
+                value = arguments[name] = Value(elementwise.cast(node_of(value), f32))
+            chosen[name] = value.dtype if isinstance(value, Value) else value
+        elif isinstance(parameter, Choice):
+            chosen[name] = value
+    settings = declaration.choose(chosen)
+    shapes = {}
+    for name, tensor in declaration.tensors.items():
+        if is_present(settings[name]):
+            if not isinstance(arguments[name], Value):
+                raise MirgenError(f"{name} must be a value, not {arguments[name]!r}")
+            if not tensor.axes(settings) and storage.holds_one_element(arguments[name].shape):
+                arguments[name] = arguments[name].reshape(())
+            shapes[name] = arguments[name].shape
+    named = {
+        name: dims.resolve(given[name]) for name in declaration.dims if given.get(name) is not None
+    }
+    # The callee's dims are declared ones, which the caller's scope knows nothing of.
+    with _setting(dims.scope, None):
+        sizes = settle(declaration, settings, shapes, named, spanning=False).sizes
+    arguments |= {name: size for name, size in sizes.items() if name in arguments}
+    settings |= {name: int(size) for name, size in sizes.items() if declaration.dims[name].static}
+    return arguments, settings, sizes
+
+
+def _scalar(name: str, scalar: Scalar, value: Any) -> Value:
+    if isinstance(value, Value | Extent):
+        node = node_of(value)
+        if node.shape or (node.dtype.kind == "float" and scalar.type is not f32):
+            raise MirgenError(f"{name} must be a scalar of type {scalar.type}, not {value!r}")
+    elif problem := scalar.problem(value, *scalar.fixed_bounds):
+        raise MirgenError(f"{name} {problem}")
+    return Value(elementwise.cast(node_of(value), scalar.type))
+
+
+def _launch_template(
+    declaration: Declaration, arguments: dict[str, Any], settings: Settings, sizes: dict[str, Size]
+) -> dict[str, Value]:
+    assert declaration.template is not None
+    state = builder.current()
+    values: dict[str, Node] = {}
+    inputs: dict[str, Buffer] = {}
+    written: list[Buffer] = []
+    for name, value in arguments.items():
+        parameter = declaration.parameters[name]
+        if isinstance(parameter, Scalar):
+            values[name] = value._node
+            source = value._node.inputs[0] if value._node.op == "cast" else value._node
+            if source.op not in ("constant", "scalar", "size"):
+                raise mistake(f"{declaration.name}: {name} must be a number, a dim or a Scalar")
+        elif isinstance(parameter, Tensor) and isinstance(value, Value):
+            held = storage.buffers_behind(value)
+            if parameter.mutable:
+                if held is None or "" not in held or held[""].role == "input":
+                    raise mistake(f"{declaration.name} changes {name}: pass a plain mutable tensor")
+                written.append(held[""])
+            if held is None:
+                # A computed argument is stored by a launch of the calling pipeline's.
+                value = storage.read(storage.keep(value, f"{declaration.name}.{name}", "temporary"))
+                state.flush(state.callers[-2])
+                held = storage.buffers_behind(value) or {}
+            values[name] = value._node
+            inputs |= {name + suffix: buffer for suffix, buffer in held.items()}
+    outputs = {}
+    for key, tensor in declaration.template.outputs.items():
+        name = f"{declaration.name}.{key}".rstrip(".")
+        shape = storage.resolve_shape(name, tensor.axes(settings))
+        dtype = declaration.output_type(tensor, settings)
+        outputs[key] = storage.new_buffer(name, dtype, shape, "temporary")
+    launch = TemplateLaunch(declaration, settings, sizes, values, inputs, outputs)
+    state.launch(launch, list(values.values()), written)
+    return {key: storage.read(buffer) for key, buffer in outputs.items()}

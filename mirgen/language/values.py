@@ -1,0 +1,190 @@
+"""The values that a body computes with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+from mirgen.language import builder, elementwise, indexing
+from mirgen.language.dims import Extent, show_shape
+from mirgen.language.graph import Buffer, Node, Store
+from mirgen.language.locations import mistake
+from mirgen.language.parameters import is_int
+from mirgen.language.types import DType, Format, f32
+
+Operand: TypeAlias = "Value | float | Extent"
+
+
+def node_of(operand: object) -> Node:
+    return operand._node if isinstance(operand, Value) else elementwise.constant(operand)
+
+
+def apply(op: str, *operands: Operand) -> Value:
+    return Value(elementwise.apply(op, *map(node_of, operands)))
+
+
+def _binary(op: str, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        return apply(op, other, self) if swapped else apply(op, self, other)
+
+    return method
+
+
+class Value:
+    """A tensor inside a spec. Floats are f32 until `.to` rounds them, and integers are i64."""
+
+    # NumPy's scalars then leave arithmetic to us, and its functions refuse us.
+    __array_ufunc__ = None
+
+    def __init__(self, node: Node) -> None:
+        self._own_node = node
+
+    @property
+    def _node(self) -> Node:
+        node = self._own_node
+        # In a pipeline, a tensor that an earlier step changed reads as changed.
+        if node.op == "load" and not builder.current().is_current(node):
+            node = self._own_node = builder.load(node.detail)
+        return node
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """An int for each static axis, and a symbol for each run-time one."""
+        return self._own_node.shape
+
+    @property
+    def dtype(self) -> Any:
+        """The type that it would be stored in; a quantized tensor's format."""
+        return self._own_node.dtype
+
+    @property
+    def data(self) -> Value:
+        """A quantized tensor's codes, as bytes."""
+        raise self._not_quantized("data")
+
+    @property
+    def scales(self) -> Value:
+        """A quantized tensor's scales as stored, in rows and columns whatever the layout."""
+        raise self._not_quantized("scales")
+
+    @property
+    def global_scale(self) -> Value:
+        """A quantized tensor's global scale: one for each matrix of a bank."""
+        raise self._not_quantized("global_scale")
+
+    def _not_quantized(self, part: str) -> Exception:
+        return mistake(f"only a quantized tensor has .{part}; this is {self.dtype}")
+
+    def to(self, dtype: DType) -> Value:
+        """Rounds to `dtype`, ties to even. FP8 saturates; bf16 and f16 overflow to infinity."""
+        return Value(elementwise.cast(self._node, dtype))
+
+    def reshape(self, *shape: Any) -> Value:
+        """Regroups the static axes. One size may be -1."""
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        return Value(indexing.regroup(self._node, tuple(sizes)))
+
+    def store(self, value: Operand, at: Value | None = None) -> Value:
+        """Writes to a mutable tensor, whole or at the ids `at`, and returns the rounded value."""
+        node = self._node
+        if node.op != "load" or node.detail.role != "mutable":
+            raise mistake("only a whole tensor declared with mutable=True has .store")
+        rounded = elementwise.cast(node_of(value), node.dtype)
+        write([(node.detail, rounded)], at)
+        return Value(rounded)
+
+    def __getitem__(self, key: Any) -> Value:
+        keys = key if isinstance(key, tuple) else (key,)
+        nodes = tuple(one._node if isinstance(one, Value) else one for one in keys)
+        return Value(indexing.subscript(self._node, nodes))
+
+    __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swapped=True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swapped=True)
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", swapped=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", swapped=True)
+    __and__, __rand__ = _binary("and"), _binary("and", swapped=True)
+    __or__, __ror__ = _binary("or"), _binary("or", swapped=True)
+    __xor__, __rxor__ = _binary("xor"), _binary("xor", swapped=True)
+    __lshift__, __rlshift__ = _binary("shift_left"), _binary("shift_left", swapped=True)
+    __rshift__, __rrshift__ = _binary("shift_right"), _binary("shift_right", swapped=True)
+    __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return apply("equal", self, other)
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return apply("not_equal", self, other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Value:
+        return apply("negate", self)
+
+    def __pos__(self) -> Value:
+        return Value(self._node)
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __invert__(self) -> Value:
+        return apply("invert", self)
+
+    def __pow__(self, power: int) -> Value:
+        if not is_int(power) or not 1 <= power <= 16:
+            raise mistake("** takes a whole power from 1 to 16; see mg.sqrt, mg.rsqrt and mg.exp")
+        return +self if power == 1 else self ** (power - 1) * self
+
+    def __bool__(self) -> NoReturn:
+        raise mistake(
+            "a value is not known until the kernel runs, so Python cannot branch on it; "
+            "use mg.where, & and |, or an mg.Choice"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise mistake("a value is not known until the kernel runs, so it is no Python number")
+
+    def __iter__(self) -> NoReturn:
+        raise mistake("cannot loop over a value; use a reduction such as mg.sum, or index it")
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise mistake("NumPy cannot compute with a value; use mirgen's functions")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise mistake("values do not change; use mg.where or mg.concat, or .store on a tensor")
+
+    def __repr__(self) -> str:
+        return f"Value({self.dtype}, {show_shape(self.shape)})"
+
+
+def floating(operand: Operand) -> Node:
+    node = node_of(operand)
+    return node if node.dtype.kind == "float" else elementwise.cast(node, f32)
+
+
+def named(value: Value, name: str) -> Value:
+    """Gives a value the name that generated code will use, unless the spec names it."""
+    builder.current().names.setdefault(value._node, name)
+    return value
+
+
+def write(
+    parts: list[tuple[Buffer, Node]], at: Value | None, quantized: tuple[Format, int] | None = None
+) -> None:
+    """Stores to the caller's arrays."""
+    trace = builder.current()
+    ids = None if at is None else node_of(at)
+    for buffer, node in parts:
+        shape = buffer.shape
+        if ids is not None:
+            indexing.check_ids(ids)
+            if not shape:
+                raise mistake(f"{buffer.name} has no axis for ids to index")
+            shape = (*ids.shape, *shape[1:])
+        if any(one.buffer is buffer and None in (one.at, ids) for one in trace.stores):
+            raise mistake(f"{buffer.name} is stored twice; only stores with at= can be repeated")
+        trace.stores.append(Store(buffer, builder.broadcast(node, shape), ids, quantized))
+    if not trace.fusing:
+        trace.flush(trace.callers[-1])
