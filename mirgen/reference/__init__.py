@@ -1,0 +1,1 @@
+"""Runs a Program with NumPy: the result that every kernel must give."""

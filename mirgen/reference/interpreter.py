@@ -1,0 +1,150 @@
+"""Evaluates a Program's graph node by node."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from mirgen.errors import MirgenError
+from mirgen.language import locations
+from mirgen.language.dims import concrete, evaluate, term_of
+from mirgen.language.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch, reachable
+from mirgen.language.types import f32
+from mirgen.reference import numerics
+from mirgen.reference.numerics import Array
+
+# Sees each computed node with its widened inputs and its result, and returns the result to use.
+Observer: TypeAlias = Callable[[Node, list[Array], Array], Array]
+
+
+@attrs.frozen
+class Interpreter:
+    """`arrays` holds each buffer in its declared shape, with scales as rows and columns."""
+
+    arrays: Mapping[Buffer, Array]
+    scalars: Mapping[str, Any]
+    sizes: Mapping[str, int]
+    observer: Observer | None = None
+
+    def run(self, program: Program) -> None:
+        with np.errstate(all="ignore"):
+            for launch in program.launches:
+                if isinstance(launch, RowLaunch):
+                    self._run_rows(launch)
+                else:
+                    self._run_template(launch)
+
+    def _run_rows(self, launch: RowLaunch) -> None:
+        values = self._evaluate(launch.roots)
+        # Copies, so that no store shows through a value that is still a view of its buffer.
+        values = {node: np.array(value) for node, value in values.items()}
+        for store in launch.stores:
+            target, value = self.arrays[store.buffer], values[store.value]
+            if value.dtype != target.dtype:
+                value = numerics.convert(
+                    numerics.widen(value, store.value.dtype), store.buffer.dtype
+                )
+            if store.at is None:
+                target[...] = value
+            else:
+                ids = values[store.at].astype(np.int64)
+                live = (ids >= 0) & (ids < len(target))
+                target[ids[live]] = value[live]
+
+    def _run_template(self, launch: TemplateLaunch) -> None:
+        declaration = launch.declaration
+        values = self._evaluate(list(launch.values.values()))
+        arguments = {**launch.settings}
+        arguments |= {
+            name: evaluate(term_of(size), self.sizes) for name, size in launch.sizes.items()
+        }
+        for name, node in launch.values.items():
+            value = values[node]
+            if name not in declaration.tensors:
+                value = value.item()
+            elif not declaration.tensors[name].mutable:
+                value = value.view()
+                value.flags.writeable = False
+            arguments[name] = value
+        try:
+            returned = declaration.run({name: arguments[name] for name in declaration.parameters})
+            for key, buffer in launch.outputs.items():
+                target, value = self.arrays[buffer], np.asarray(returned[key] if key else returned)
+                if value.shape != target.shape:
+                    raise MirgenError(
+                        f"{declaration.name} returned shape {value.shape}, "
+                        f"but declares {target.shape}"
+                    )
+                exact = value.dtype == target.dtype
+                target[...] = value if exact else numerics.convert(value, buffer.dtype)
+        except Exception as error:
+            raise locations.blame(error, declaration.location) from None
+
+    def _evaluate(self, roots: list[Node]) -> dict[Node, Array]:
+        nodes = reachable(roots)
+        last_use = {source: node for node in nodes for source in node.inputs}
+        values: dict[Node, Array] = {}
+        for node in nodes:
+            values[node] = np.asarray(self._node(node, [values[one] for one in node.inputs]))
+            for source in node.inputs:
+                if last_use[source] is node and source not in roots:
+                    values.pop(source, None)
+        return {node: values[node] for node in roots}
+
+    def _node(self, node: Node, inputs: list[Array]) -> Any:
+        """Moves leave elements in their stored type, so that they keep every bit."""
+        shape = concrete(node.shape, self.sizes)
+        match node.op:
+            case "load":
+                return self.arrays[node.detail]
+            case "constant":
+                return np.broadcast_to(np.array(node.detail, node.dtype.numpy), shape)
+            case "scalar":
+                return np.broadcast_to(np.array(self.scalars[node.detail], node.dtype.numpy), shape)
+            case "size":
+                return np.broadcast_to(np.int64(evaluate(node.detail, self.sizes)), shape)
+            case "iota":
+                return np.arange(shape[0])
+            case "reshape":
+                return inputs[0].reshape(shape)
+            case "view":
+                window = tuple(slice(start, None, step or None) for start, step in node.detail)
+                return np.broadcast_to(inputs[0][window][tuple(map(slice, shape))], shape)
+            case "gather":
+                return _gather(inputs[0], inputs[1].astype(np.int64), node.detail, shape)
+            case "concat" if len({array.dtype for array in inputs}) == 1:
+                return np.concatenate(inputs, node.detail)
+        wide = [
+            numerics.widen(one, source.dtype)
+            for one, source in zip(inputs, node.inputs, strict=True)
+        ]
+        result = np.asarray(_compute(node, wide))
+        if result.dtype == np.float32:
+            result = numerics.convert(result, f32)
+        return result if self.observer is None else self.observer(node, wide, result)
+
+
+def _compute(node: Node, inputs: list[Array]) -> Any:
+    match node.op:
+        case "cast":
+            return numerics.convert(inputs[0], node.dtype)
+        case "concat":
+            return np.concatenate(inputs, node.detail)
+        case "sum" | "max":
+            return numerics.reduce(node.op, inputs[0], node.detail)
+        case "decode":
+            return numerics.decode(inputs[0], node.detail)
+        case "encode":
+            return numerics.encode(inputs[0], inputs[1], node.detail)
+        case "e8m0_rceil" | "e8m0_floor":
+            return numerics.e8m0_scale(inputs[0], node.detail, node.op == "e8m0_rceil")
+    return numerics.ELEMENTWISE[node.op](*inputs)
+
+
+def _gather(table: Array, ids: Array, axis: int, shape: tuple[int, ...]) -> Array:
+    live = (ids >= 0) & (ids < table.shape[axis])
+    result = np.zeros(shape, table.dtype)
+    before = (slice(None),) * axis
+    result[(*before, live)] = table[(*before, ids[live])]
+    return result

@@ -1,0 +1,132 @@
+"""Conversions and elementwise functions with the GPU's exact semantics."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mirgen.language.graph import divides_exactly
+from mirgen.language.types import DType, Format, bf16, e2m1, e4m3, e8m0, f16, f32
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+# The one NaN that the GPU's arithmetic and conversions make.
+_NAN_BITS = {f32: 0x7FFFFFFF, bf16: 0x7FFF, f16: 0x7FFF, e4m3: 0x7F}
+
+
+def widen(array: Array, dtype: DType) -> Array:
+    wide = {"float": np.float32, "int": np.int64, "bool": np.bool_}[dtype.kind]
+    return array.astype(wide, copy=False)
+
+
+def convert(array: Array, dtype: DType) -> Array:
+    """Rounds an f32, i64 or bool array to `dtype`."""
+    if dtype.kind != "float":
+        return _truncate(array, dtype) if array.dtype == np.float32 else array.astype(dtype.numpy)
+    values = array.astype(np.float32, copy=False)
+    if dtype.bits <= 8:
+        values = np.clip(values, -dtype.largest, dtype.largest)
+    result = np.array(values, dtype.numpy)
+    if dtype in _NAN_BITS:
+        result.view(f"u{result.itemsize}")[np.isnan(values)] = _NAN_BITS[dtype]
+    return result
+
+
+def _truncate(values: Array, dtype: DType) -> Array:
+    limits = np.iinfo(dtype.numpy)
+    wide = np.nan_to_num(values.astype(np.float64))
+    inside = np.clip(wide, limits.min, np.nextafter(limits.max + 1.0, 0)).astype(dtype.numpy)
+    return np.where(wide >= limits.max, dtype.numpy.type(limits.max), inside)
+
+
+def decode(data: Array, element: DType) -> Array:
+    codes = data.astype(np.uint8, copy=False)
+    if element is e2m1:
+        pairs = np.stack([codes & 15, codes >> 4], axis=-1)
+        codes = pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+    table = np.arange(2**element.bits, dtype=np.uint8).view(element.numpy).astype(np.float32)
+    return np.asarray(table[codes])
+
+
+def encode(values: Array, divisor: Array, format: Format) -> Array:
+    if divides_exactly(format):
+        divisor = decode(divisor, e8m0)
+    # Zeros and infinities stay what they are even where the divisor is one of them.
+    quotient = np.where((values == 0) | np.isinf(values), values, values / divisor)
+    codes = convert(np.where(np.isnan(divisor), np.float32(0), quotient), format.element)
+    codes = codes.view(np.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4 if format.element is e2m1 else codes
+
+
+def e8m0_scale(amax: Array, element: DType, round_up: bool) -> Array:
+    fraction, exponent = np.frexp(amax)
+    top_fraction, top_exponent = math.frexp(element.largest)
+    biased = exponent - top_exponent + (round_up & (fraction > top_fraction)) + 127
+    return np.where(np.isfinite(amax), np.where(amax == 0, 0, np.clip(biased, 0, 254)), 255)
+
+
+def maximum(a: Array, b: Array) -> Array:
+    # NumPy leaves the sign of a zero open here; the GPU ranks +0 above -0.
+    return np.where((a == 0) & (b == 0), a + b, np.maximum(a, b))
+
+
+def minimum(a: Array, b: Array) -> Array:
+    return np.where((a == 0) & (b == 0), -(-a - b), np.minimum(a, b))
+
+
+def reduce(op: str, array: Array, axis: int) -> Array:
+    is_float = array.dtype == np.float32
+    if op == "sum":
+        total = array.sum(axis, np.float64 if is_float else None, keepdims=True, initial=0)
+        return np.asarray(total).astype(array.dtype)
+    top = array.max(axis, keepdims=True)
+    has_plus_zero = ((array == 0) & ~np.signbit(array)).any(axis, keepdims=True)
+    return np.where((top == 0) & has_plus_zero, abs(top), top)
+
+
+def _in_float64(function: Callable[[Array], Any]) -> Callable[[Array], Array]:
+    return lambda x: np.asarray(function(x.astype(np.float64))).astype(np.float32)
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "floor_divide": np.floor_divide,
+    "remainder": np.remainder,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "invert": np.invert,
+    "negate": np.negative,
+    "abs": np.abs,
+    "minimum": minimum,
+    "maximum": maximum,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+    "not_equal": np.not_equal,
+    "where": np.where,
+    "sqrt": np.sqrt,
+    "exp": _in_float64(np.exp),
+    "log": _in_float64(np.log),
+    "tanh": _in_float64(np.tanh),
+    "rsqrt": _in_float64(lambda x: 1 / np.sqrt(x)),
+    "sigmoid": _in_float64(_sigmoid),
+    "silu": _in_float64(lambda x: x * _sigmoid(x)),
+    "gelu_erf": _in_float64(lambda x: 0.5 * x * _erfc(-x / math.sqrt(2))),
+    "gelu_tanh": _in_float64(lambda x: x * _sigmoid(2 * 0.7978845608 * (x + 0.044715 * x**3))),
+    "e4m3_code": lambda x: convert(x, e4m3).view(np.uint8),
+    "e4m3_value": lambda codes: decode(codes, e4m3),
+    "e8m0_value": lambda codes: decode(codes, e8m0),
+}
