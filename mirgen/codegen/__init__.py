@@ -1,0 +1,1 @@
+"""Turns a Program into CUDA, and operators into a package of launchers."""

@@ -1,0 +1,70 @@
+"""The device helpers, of which a kernel holds only those that it calls."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+import attrs
+
+TEMPLATES = Path(__file__).parent.parent / "templates"
+
+# A file may use what the files before it define.
+_FILES = ("instructions", "numbers", "memory", "layouts", "functions", "reductions", "quantize")
+
+_COMMENT = re.compile(r"//.*")
+_WORD = re.compile(r"[A-Za-z_]\w*")
+# Definitions start in the first column after an empty line.
+_BOUNDARY = re.compile(r"\n\n(?=\S)")
+_NAME = re.compile(r"^(?:struct (?:alignas\(.*\) )?|using |#define )(\w+)|(\w+)\(", re.MULTILINE)
+
+
+@attrs.frozen
+class _Helper:
+    name: str
+    text: str
+    words: frozenset[str]
+    is_instruction: bool
+
+
+def words_of(code: str) -> frozenset[str]:
+    return frozenset(_WORD.findall(_COMMENT.sub("", code)))
+
+
+def _definitions(file: str) -> list[str]:
+    """Without the file's opening comment."""
+    text = (TEMPLATES / "device" / f"{file}.cuh").read_text(encoding="utf-8")
+    return _BOUNDARY.split(text.strip())[1:]
+
+
+@cache
+def _helpers() -> list[_Helper]:
+    helpers = []
+    for file in _FILES:
+        for text in _definitions(file):
+            code = re.sub(r"^(template|#if).*", "", _COMMENT.sub("", text), flags=re.MULTILINE)
+            match = _NAME.search(code)
+            assert match is not None, text
+            helpers.append(_Helper(match[1] or match[2], text, words_of(text), file == _FILES[0]))
+    return helpers
+
+
+@cache
+def helper_names() -> frozenset[str]:
+    return frozenset(helper.name for helper in _helpers())
+
+
+def helpers_for(codes: Iterable[str]) -> str:
+    """The definitions that `codes` need, directly or not, each before its uses."""
+    wanted = set().union(*map(words_of, codes))
+    used = []
+    for helper in reversed(_helpers()):
+        if helper.name in wanted:
+            wanted |= helper.words
+            used.append(helper)
+    used.reverse()
+    parts = [text for text in _definitions("features") if _NAME.findall(text)[-1][0] in wanted]
+    if instructions := [helper.text for helper in used if helper.is_instruction]:
+        parts.append("#ifdef __CUDACC__  // The emulator brings its own instructions.")
+        parts += [*instructions, "#endif"]
+    return "\n\n".join([*parts, *(helper.text for helper in used if not helper.is_instruction)])

@@ -1,0 +1,70 @@
+"""Generated kernels and how to launch them, as plain data that a package can store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, TypeAlias
+
+import attrs
+
+from mirgen.language.dims import Term
+
+# What the host passes for a field, which `mirgen.runtime.packing` lays out:
+#   pointer, ids, factor    a buffer's address: plain, or in the struct of that name
+#   stride, rows            an axis's stride in elements: plain, or as a RowStride
+#   layout                  a ScaleLayout
+#   scalar                  a Scalar parameter; `type` is the type that it is passed as
+#   size, constant          the value of a Term; a number
+Kind: TypeAlias = Literal[
+    "pointer", "ids", "factor", "stride", "rows", "layout", "scalar", "size", "constant"
+]
+
+
+@attrs.frozen
+class Field:
+    kind: Kind
+    # A buffer's or scalar's name, a Term or a number.
+    source: Term | float
+    axis: int = 0
+    type: str = "i64"
+
+
+@attrs.frozen
+class Temporary:
+    """A buffer in the workspace."""
+
+    name: str
+    dtype: str
+    shape: tuple[Term, ...]
+    addressing: str = "dense"
+    bank: bool = False
+
+
+@attrs.frozen
+class Kernel:
+    source: str
+    entry: str
+    grid: Term
+    block: tuple[int, int]
+    shared_bytes: Term
+    fields: tuple[Field, ...]
+    # Whether the fields form one struct, and are not parameters of their own.
+    bundled: bool
+    # The entry for buffers that are not aligned to these many bytes, if `entry` needs that.
+    general_entry: str | None = None
+    alignments: Mapping[str, int] = attrs.field(factory=dict)
+    # Buffers for which it takes no strides.
+    contiguous: tuple[str, ...] = ()
+    # Buffers that the host zeroes just before it.
+    cleared: tuple[str, ...] = ()
+    reason: str = ""
+
+
+@attrs.frozen
+class Plan:
+    """Everything that runs for one variant."""
+
+    kernels: tuple[Kernel, ...]
+    temporaries: tuple[Temporary, ...]
+    # (output, input) pairs that may be the very same array.
+    in_place: frozenset[tuple[str, str]]

@@ -1,0 +1,195 @@
+"""Writes the kernel of an `@mg.kernel`: the author's template, under mirgen's parameter list."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import jinja2
+from jinja2.ext import Extension
+from jinja2.lexer import Token, TokenStream
+
+from mirgen.codegen.fields import Fields, address_field, stride_field, strided_axes
+from mirgen.codegen.library import TEMPLATES, helper_names
+from mirgen.codegen.plan import Field, Kernel
+from mirgen.codegen.rendering import new_environment, render_cuda
+from mirgen.codegen.text import CPP_KEYWORDS, identifier, stored_type
+from mirgen.errors import MirgenError
+from mirgen.language.declaration import Declaration
+from mirgen.language.dims import evaluate, spell, term_of
+from mirgen.language.graph import Node, Program, TemplateLaunch
+from mirgen.language.types import DType
+
+_MARK = re.compile("\0(\\d+)\0")
+
+
+@attrs.frozen
+class TensorInfo:
+    """What a template knows of a tensor."""
+
+    dtype: Any
+    # The C++ type of its elements.
+    type: str
+
+
+class _LineMarks(Extension):
+    """Marks each line of literal text with its number, which survives rendering."""
+
+    def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
+        for token in stream:
+            if token.type != "data":
+                yield token
+                continue
+            lines = enumerate(token.value.split("\n"), token.lineno)
+            yield token._replace(value="\n".join(f"\0{number}\0{line}" for number, line in lines))
+
+
+def template_path(declaration: Declaration) -> Path:
+    """Beside the spec, or else among mirgen's own."""
+    assert declaration.template is not None
+    folders = (Path(declaration.location.file).parent, TEMPLATES)
+    for folder in folders:
+        if (folder / declaration.template.file).is_file():
+            return folder / declaration.template.file
+    raise declaration.location.error(f"no template {declaration.template.file!r} in {folders[0]}")
+
+
+def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
+    declaration, template = launch.declaration, launch.declaration.template
+    assert template is not None
+    fields = _fields(program, launch)
+    declared = fields.declared()
+    names = [text.rsplit(" ", 1)[1] for _, text in declared]
+    for name in names:
+        taken = name in CPP_KEYWORDS | helper_names() or names.count(name) > 1
+        if taken or not name.isascii() or name.isupper():
+            raise declaration.location.error(
+                f"{name!r} cannot name a kernel's parameter; rename it"
+            )
+
+    entry = f"{identifier(declaration.name)}_kernel"
+    parameters = ",\n".join(f"    {text}" for _, text in declared)
+    context = _context(launch)
+    context["signature"] = (
+        f'extern "C" __global__ void __launch_bounds__({template.block}) {entry}(\n{parameters})'
+    )
+    body = _render(declaration, context)
+    if entry not in body:
+        raise declaration.location.error(
+            f"{template.file} must open its kernel with {{{{ signature }}}}"
+        )
+    # An axis that a choice leaves out counts as one entry.
+    sizes = dict.fromkeys(declaration.dims, 1) | dict(launch.sizes)
+    grid, shared_bytes = (
+        term_of(evaluate(term_of(size), sizes)) for size in (template.grid, template.shared_bytes)
+    )
+    source = render_cuda(
+        "kernel.cu.j2",
+        label=declaration.label(launch.settings),
+        doc=declaration.doc.partition("\n\n")[0].splitlines(),
+        grid=spell(term_of(template.grid)),
+        block=template.block,
+        shared_bytes=spell(term_of(template.shared_bytes)),
+        body=body,
+    )
+    outputs = tuple(buffer.name for buffer in launch.outputs.values())
+    return Kernel(
+        source,
+        entry,
+        grid,
+        (template.block, 1),
+        shared_bytes,
+        tuple(field for field, _ in declared),
+        bundled=False,
+        contiguous=outputs,
+        cleared=outputs if template.zeroed else (),
+        reason="as the spec declares",
+    )
+
+
+def _fields(program: Program, launch: TemplateLaunch) -> Fields:
+    declaration = launch.declaration
+    fields = Fields("", frozenset(), ())
+    spanning = program.declaration.spanning_dims(program.settings)
+    for name, buffer in launch.inputs.items():
+        tensor = declaration.tensors[name.partition(".")[0]]
+        hint = name.replace(".", "_")
+        # The declaration alone fixes the parameters, wherever a pipeline got the buffer.
+        if tensor.holds_ids:
+            buffer = attrs.evolve(buffer, addressing="ids")
+        elif name.endswith(".global_scale") or (
+            name == hint and tensor.is_factor(launch.settings, buffer.dtype)
+        ):
+            buffer = attrs.evolve(buffer, addressing="factor")
+        elif not name.endswith(".scales"):
+            buffer = attrs.evolve(buffer, addressing="dense")
+        fields.add(*address_field(buffer, tensor.mutable), hint, exact=True)
+        if name.endswith(".scales"):
+            fields.add(Field("layout", buffer.name), "ScaleLayout", f"{hint}_layout", exact=True)
+        elif buffer.addressing != "factor":
+            for axis in strided_axes(buffer):
+                spans = axis == 0 and term_of(buffer.shape[0]) in spanning
+                fields.add(*stride_field(buffer, axis, spans), f"{hint}_stride{axis}", exact=True)
+    for key, buffer in launch.outputs.items():
+        fields.add(*address_field(buffer, writes=True), key or "out", exact=True)
+    for name, size in launch.sizes.items():
+        if not declaration.dims[name].static:
+            fields.add(Field("size", term_of(size)), "i64", name, exact=True)
+    for name, node in launch.values.items():
+        if name not in declaration.tensors:
+            fields.add(_scalar_field(node), stored_type(node.dtype), name, exact=True)
+    return fields
+
+
+def _scalar_field(node: Node) -> Field:
+    source = node.inputs[0] if node.op == "cast" else node
+    return Field(source.op, source.detail, type=node.dtype.name)  # type: ignore[arg-type]
+
+
+def _context(launch: TemplateLaunch) -> dict[str, Any]:
+    def info(dtype: Any) -> Any:
+        if isinstance(dtype, str | None):
+            return dtype
+        return TensorInfo(dtype, stored_type(dtype) if isinstance(dtype, DType) else "u8")
+
+    assert launch.declaration.template is not None
+    context: dict[str, Any] = {"block": launch.declaration.template.block, **launch.settings}
+    context |= {name: info(launch.settings[name]) for name in launch.declaration.tensors}
+    return context | {key or "out": info(buffer.dtype) for key, buffer in launch.outputs.items()}
+
+
+def _render(declaration: Declaration, context: dict[str, Any]) -> str:
+    path = template_path(declaration)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        environment = new_environment(jinja2.DictLoader({}), extensions=[_LineMarks])
+        marked = environment.from_string(text).render(context)
+    except jinja2.TemplateSyntaxError as error:
+        raise MirgenError(f"{path.name}:{error.lineno}: {error.message}") from None
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == "<template>"]
+        raise MirgenError(f"{path.name}:{lines[-1] if lines else 1}: {error}") from None
+    return "\n".join(_with_line_directives(marked, path.name))
+
+
+def _with_line_directives(marked: str, file: str) -> Iterator[str]:
+    """Has the compiler report the template's own lines."""
+    quoted = re.sub(r"[^\w .+-]", "_", file, flags=re.ASCII)
+    expected = None
+    continued = False
+    for line in marked.split("\n"):
+        opening = re.match("(?:\0\\d+\0| )*", line)
+        assert opening is not None
+        marks = _MARK.findall(opening[0])[-1:] or _MARK.findall(line)[:1]
+        text = _MARK.sub("", line)
+        if marks and text.strip() and int(marks[0]) != expected and not continued:
+            yield f"#line {marks[0]}" + (f' "{quoted}"' if expected is None else "")
+            expected = int(marks[0])
+        yield text
+        expected = expected and expected + 1
+        continued = text.endswith("\\")

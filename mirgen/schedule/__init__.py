@@ -1,0 +1,1 @@
+"""Chooses the block geometry of a launch."""

@@ -1,0 +1,92 @@
+// Between f32 values and the codes of a block-scaled format.
+
+template <class Element, int BYTES>
+__device__ inline float decode(const Vector<u8, BYTES>& codes, int i) {
+  return Element::unpack(codes.words[i / Element::PER_WORD], i % Element::PER_WORD);
+}
+
+// The exponent of amax less the element's, and one more if ROUND_UP and amax would saturate.
+template <class Element, bool ROUND_UP>
+__device__ inline u32 e8m0_scale(float amax) {
+  const int top = __float_as_uint(Element::LARGEST);
+  const int carry = ROUND_UP ? 0x7FFFFF - (top & 0x7FFFFF) : 0;
+  const int exponent = (__float_as_uint(amax) + carry) >> 23;
+  return amax < infinity() ? max(exponent - ((top >> 23) - 127), 0) : 255;
+}
+
+// The E2M1 code of 8 * a, for a in [0, 1], as an integer added to 2^23. Codes are the least of
+// three lines, and the addition rounds each line, ties to even. The third crosses 6.5 just above
+// 5, and is so flat that it stays under 7.5.
+__device__ inline u32 e2m1_magnitude(float a) {
+  const u32 below_2 = __float_as_uint(fmaf(a, 16.0f, 0x1p23f));
+  const u32 below_4 = __float_as_uint(fmaf(a, 8.0f, 0x1p23f + 2));
+  const u32 above = __float_as_uint(fmaf(a, 0x1.999998p-1f, 0x1p23f + 6));
+  return min(min(below_2, below_4), above);
+}
+
+// The codes of `values * (high + low)`, rounded once to f32, or zeros if `high` is NaN.
+// The factor is positive, and `low` counts only if SPLIT.
+template <class Element, bool SPLIT, int N>
+__device__ inline auto encode(const float (&values)[N], float high, float low) {
+  constexpr int PER_WORD = Element::PER_WORD;
+  const auto times = [](float x, float high, float low) {
+    return SPLIT ? fmaf(fabsf(x), high, fabsf(x) * low) : fabsf(x) * high;
+  };
+  Vector<u8, N * 4 / PER_WORD> codes;
+  UNROLL for (int first = 0; first < N; first += PER_WORD) {
+    constexpr int COUNT = N < PER_WORD ? N : PER_WORD;
+    float scaled[PER_WORD] = {};
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      const float x = values[first + i];
+      scaled[i] = SPLIT ? copysignf(times(x, high, low), x) : x * high;
+    }
+    u32 word = 0;
+    if constexpr (PER_WORD == 4) {
+      word = Element::pack(scaled);
+    } else {
+#if HAS_FP4_CVT
+      UNROLL for (int i = 0; i < COUNT; i += 2) word |= cvt_e2m1x2(scaled[i], scaled[i + 1]) << 4 * i;
+#else
+      u32 signs = 0, offsets = 0;
+      UNROLL for (int i = COUNT - 1; i >= 0; --i) {
+        const float x = values[first + i];
+        word = word * 16 + e2m1_magnitude(__saturatef(times(x, high / 8, low / 8)));
+        offsets = offsets * 16 + __float_as_uint(0x1p23f);
+        signs = __funnelshift_l(__float_as_uint(x), signs, 4);
+      }
+      word = (word - offsets) | (signs & 0x88888888);
+#endif
+    }
+    codes.words[first / PER_WORD] = high != high ? 0 : word;
+  }
+  return codes;
+}
+
+// The codes of `values / 2^(scale - 127)`.
+template <class Element, int N>
+__device__ inline auto quantize_by_e8m0(const float (&values)[N], u32 scale) {
+  return encode<Element, false>(values, e8m0_value((254 - scale) & 255), 0);
+}
+
+// Zeros and infinities stay what they are even where the divisor is one of them.
+__device__ __noinline__ float bounded_quotient(float x, float divisor) {
+  const float quotient = x == 0 || fabsf(x) == infinity() ? x : x / divisor;
+  return copysignf(fminf(fabsf(quotient), 1024.0f), x);
+}
+
+// The codes of the IEEE quotients `values / divisor`, where no magnitude is above `amax`.
+// Multiplying by a reciprocal held in two floats gives the same code as dividing: that holds at
+// every rounding threshold of E2M1 and E4M3 for all 2^23 significands of the divisor.
+template <class Element, int N>
+__device__ inline auto quantize_by(const float (&values)[N], float divisor, float amax) {
+  float dividends[N];
+  UNROLL for (int i = 0; i < N; ++i) dividends[i] = values[i];
+  // Where a product could overflow or vanish, divide outright. Infinity becomes merely large.
+  if (divisor < 0x1p-60f || fmaxf(divisor, amax) > 0x1p60f) {
+    UNROLL for (int i = 0; i < N; ++i) dividends[i] = bounded_quotient(values[i], divisor);
+    divisor = divisor != divisor ? divisor : 1.0f;
+  }
+  const float high = __frcp_rn(divisor);
+  const float error = fmaf(-divisor, high, 1.0f);
+  return encode<Element, true>(dividends, high, fmaf(error, error, error) * high);
+}
