@@ -1,0 +1,136 @@
+"""The three ways to declare an operator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from mirgen.errors import MirgenError
+from mirgen.language.declaration import Declaration, Template
+from mirgen.language.dims import Extent, Size
+from mirgen.language.locations import location_of, mistake, spec_frame
+from mirgen.language.names import check_name
+from mirgen.language.parameters import Parameter, Tensor
+from mirgen.language.requests import MAX_THREADS, Schedule
+from mirgen.language.types import DType
+from mirgen.runtime.launcher import Launcher
+
+Variants: TypeAlias = Sequence[Mapping[str, Any]]
+Decorator: TypeAlias = Callable[[Callable[..., Any]], "Operator"]
+
+_OPTIONS = ("out", "stream", "workspace")
+
+
+class Operator:
+    """A declared operator. Call it on arrays, or on values inside another operator's body."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        functools.update_wrapper(self, declaration.function, updated=())
+        self._launcher = Launcher(declaration)
+        self._signature = declaration.signature
+        parameters = list(self._signature.parameters.values())
+        self._positional = sum(one.kind is not one.KEYWORD_ONLY for one in parameters)
+        self._defaults = tuple(one.default for one in parameters)
+        self._required = max(
+            (place + 1 for place, one in enumerate(parameters) if one.default is one.empty),
+            default=0,
+        )
+        options = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+            for name in _OPTIONS
+        ]
+        self.__signature__ = inspect.Signature([*parameters, *options])
+
+    def __repr__(self) -> str:
+        declaration = self._launcher.declaration
+        return f"<mirgen {declaration.kind} {declaration.name}{self._signature}>"
+
+    def __call__(
+        self,
+        /,
+        *args: Any,
+        out: Any = None,
+        stream: Any = None,
+        workspace: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        if not kwargs and self._required <= len(args) <= self._positional:
+            # Signature.bind alone costs about as much as a launch.
+            return self._launcher(args + self._defaults[len(args) :], out, stream, workspace)
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise MirgenError(f"{self._launcher.declaration.name}: {error}") from None
+        bound.apply_defaults()
+        return self._launcher(tuple(bound.arguments.values()), out, stream, workspace)
+
+
+def _declare(
+    kind: Literal["operator", "kernel", "pipeline"],
+    misplaced: tuple[object, ...],
+    parameters: Mapping[str, Parameter],
+    variants: Variants,
+    schedule: Schedule | None = None,
+    template: Template | None = None,
+) -> Decorator:
+    if misplaced:
+        raise mistake(f"declare each parameter by name, as in @mg.{kind}(x=mg.Tensor(...))")
+    location = location_of(spec_frame())
+    return lambda function: Operator(
+        Declaration(kind, function, parameters, variants, location, schedule, template)
+    )
+
+
+def operator(
+    *misplaced: object,
+    variants: Variants = (),
+    schedule: Schedule | None = None,
+    **parameters: Parameter,
+) -> Decorator:
+    """Declares an operator whose body is traced into one fused kernel.
+
+    `variants` lists the static sizes and choices that `generate` writes out and `warm` compiles.
+    """
+    return _declare("operator", misplaced, parameters, variants, schedule)
+
+
+def pipeline(*misplaced: object, variants: Variants = (), **parameters: Parameter) -> Decorator:
+    """Declares a sequence of operators. Their intermediate results form its workspace."""
+    return _declare("pipeline", misplaced, parameters, variants)
+
+
+def kernel(
+    *misplaced: object,
+    template: str,
+    grid: Size,
+    block: int,
+    returns: Tensor | Mapping[str, Tensor] | None = None,
+    zeroed: bool = False,
+    shared_bytes: Size = 0,
+    variants: Variants = (),
+    **parameters: Parameter,
+) -> Decorator:
+    """Declares an operator whose CUDA is the Jinja `template`, and whose body is its reference.
+
+    `grid` and `shared_bytes` are formulas over dims. With `zeroed`, the outputs start as zeros.
+    """
+    if not isinstance(template, str):
+        raise mistake(f"template must be a file name, not {template!r}")
+    for name, size in (("grid", grid), ("shared_bytes", shared_bytes)):
+        if not isinstance(size, Extent) and (type(size) is not int or size < 0):
+            raise mistake(f"{name} must be an int or a formula over dims, not {size!r}")
+    if type(block) is not int or not 1 <= block <= MAX_THREADS:
+        raise mistake(f"block must be an int from 1 to {MAX_THREADS}, not {block!r}")
+    if not isinstance(returns, Tensor | Mapping | None):
+        raise mistake(f"returns must be an mg.Tensor or a dict of them, not {returns!r}")
+    own = Template(template, grid, block, shared_bytes, returns, zeroed)
+    for key, output in own.outputs.items():
+        if isinstance(returns, Mapping):
+            check_name(key, "result")
+        if not isinstance(output, Tensor) or not all(
+            isinstance(one, DType) for one in output.types.values
+        ):
+            raise mistake(f"a kernel returns plain mg.Tensor arrays, not {output!r}")
+    return _declare("kernel", misplaced, parameters, variants, template=own)

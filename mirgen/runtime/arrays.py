@@ -1,0 +1,249 @@
+"""Adapters for NumPy, CuPy and PyTorch. The last two are never imported before the caller has."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from mirgen.errors import MirgenError
+from mirgen.language.types import TENSOR_TYPES, DType, e4m3, e8m0, u8
+from mirgen.runtime.views import CPU, View, plain_strides
+
+_OUR_NAMES = {dtype.numpy.name: dtype.name for dtype in (*TENSOR_TYPES, e8m0)}
+_DLPACK_CPU = 1
+
+
+class Library(ABC):
+    name: str
+
+    @abstractmethod
+    def read(self, array: Any) -> tuple[Any, int]:
+        """What decides how a call is planned, and the address. This runs on every call."""
+
+    @abstractmethod
+    def view(self, array: Any) -> View: ...
+
+    @abstractmethod
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]: ...
+
+    @abstractmethod
+    def restride(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any: ...
+
+    def address(self, array: Any) -> int:
+        return self.read(array)[1]
+
+    def as_bytes(self, array: Any) -> Any:
+        return array.view(np.uint8)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        """A view of an array that is on the CPU."""
+        return np.asarray(array)
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def allocating(self, device: int, stream: Any) -> contextlib.AbstractContextManager[Any]:
+        """Within it, memory belongs to that device, and to `stream` unless that is None."""
+        return contextlib.nullcontext()
+
+
+def _strided_view(array: Any, device: int, writable: bool) -> View:
+    size = array.dtype.itemsize
+    strides = plain_strides(array.shape, array.strides)
+    name = _OUR_NAMES.get(array.dtype.name, array.dtype.name)
+    if not array.dtype.isnative or any(stride % max(size, 1) for stride in strides):
+        name = f"{name} that is byte-swapped or unevenly spaced"
+    return View(
+        array.shape, tuple(one // max(size, 1) for one in strides), name, size, device, writable
+    )
+
+
+class _NumPy(Library):
+    name = "NumPy"
+
+    def read(self, array: Any) -> tuple[Any, int]:
+        return (array.shape, array.strides, array.dtype, array.flags.writeable), array.ctypes.data
+
+    def view(self, array: Any) -> View:
+        return _strided_view(array, CPU, array.flags.writeable)
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
+        return partial(np.empty, shape, dtype.numpy)
+
+    def restride(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        in_bytes = [stride * array.itemsize for stride in strides]
+        return np.ndarray(shape, array.dtype, array, 0, in_bytes)
+
+
+class _CuPy(Library):
+    name = "CuPy"
+
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def read(self, array: Any) -> tuple[Any, int]:
+        data = array.data
+        return (array.shape, array.strides, array.dtype, data.device_id, self), data.ptr
+
+    def view(self, array: Any) -> View:
+        return _strided_view(array, array.data.device_id, True)
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
+        # CuPy has no FP8 type.
+        return partial(self._cupy.ndarray, shape, (u8 if dtype is e4m3 else dtype).numpy)
+
+    def restride(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        in_bytes = [stride * array.itemsize for stride in strides]
+        return self._cupy.ndarray(shape, array.dtype, array.data, in_bytes)
+
+    def current_stream(self, device: int) -> int:
+        return self._cupy.cuda.get_current_stream(device).ptr  # type: ignore[no-any-return]
+
+    def allocating(self, device: int, stream: Any) -> contextlib.AbstractContextManager[Any]:
+        cuda = self._cupy.cuda
+        if stream is None and cuda.runtime.getDevice() == device:
+            return contextlib.nullcontext()
+        stack = contextlib.ExitStack()
+        stack.enter_context(cuda.Device(device))
+        if stream is not None:
+            own = isinstance(stream, cuda.Stream)
+            stack.enter_context(stream if own else cuda.Stream.from_external(_Foreign(stream)))
+        return stack
+
+
+class _Foreign:
+    """Any stream, under the protocol that CuPy takes."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, stream_handle(self._stream)
+
+
+class _Torch(Library):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._grad_enabled = torch.is_grad_enabled
+        # torch.cuda.current_stream() alone costs as much as the rest of a launch.
+        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+    def read(self, array: Any) -> tuple[Any, int]:
+        if array.requires_grad and self._grad_enabled():
+            raise MirgenError(
+                "needs a gradient, but mirgen is for inference; "
+                "call it under torch.no_grad(), or pass .detach()"
+            )
+        try:
+            return (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
+        except RuntimeError:
+            raise MirgenError("must be a dense tensor that holds data") from None
+
+    def view(self, array: Any) -> View:
+        if array.device.type not in ("cpu", "cuda"):
+            raise MirgenError(f"is on {array.device}, but must be on the CPU or a CUDA device")
+        name = str(array.dtype).removeprefix("torch.")
+        shape = tuple(array.shape)
+        device = array.device.index if array.is_cuda else CPU
+        strides = plain_strides(shape, array.stride())
+        return View(shape, strides, _OUR_NAMES.get(name, name), array.element_size(), device)
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
+        torch = self._torch
+        place = torch.device("cpu") if device == CPU else torch.device("cuda", device)
+        return partial(torch.empty, shape, dtype=getattr(torch, dtype.numpy.name), device=place)
+
+    def restride(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return array.as_strided(shape, strides)
+
+    def address(self, array: Any) -> int:
+        return array.data_ptr()  # type: ignore[no-any-return]
+
+    def as_bytes(self, array: Any) -> Any:
+        return array.view(self._torch.uint8)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        name = str(array.dtype).removeprefix("torch.")
+        bits = array.detach().view(getattr(self._torch, f"int{8 * array.element_size()}"))
+        return bits.numpy().view(getattr(ml_dtypes, name, name))  # type: ignore[no-any-return]
+
+    def current_stream(self, device: int) -> int:
+        if self._raw_stream is None:
+            return int(self._torch.cuda.current_stream(device).cuda_stream)
+        return self._raw_stream(device)  # type: ignore[no-any-return]
+
+    def allocating(self, device: int, stream: Any) -> contextlib.AbstractContextManager[Any]:
+        if stream is None or device == CPU:
+            return contextlib.nullcontext()
+        cuda = self._torch.cuda
+        if not isinstance(stream, cuda.Stream):
+            handle = stream_handle(stream)
+            stream = cuda.ExternalStream(handle, device) if handle else cuda.default_stream(device)
+        return cuda.stream(stream)  # type: ignore[no-any-return]
+
+
+NUMPY = _NumPy()
+
+
+@cache
+def _adapter(kind: type[Library]) -> Library:
+    return kind()
+
+
+@cache
+def library_of(array_type: type) -> Library | None:
+    if issubclass(array_type, np.ndarray):
+        return NUMPY
+    for module, name, kind in (("torch", "Tensor", _Torch), ("cupy", "ndarray", _CuPy)):
+        if module in sys.modules and issubclass(array_type, getattr(sys.modules[module], name)):
+            return _adapter(kind)
+    return None
+
+
+def adopt(value: Any) -> Any:
+    """Another library's DLPack array as a NumPy or CuPy view. Anything else is left as it is."""
+    if library_of(type(value)) is not None or not hasattr(type(value), "__dlpack_device__"):
+        return value
+    try:
+        if value.__dlpack_device__()[0] == _DLPACK_CPU:
+            # NumPy's DLPack has no bf16, while its array protocol carries any type.
+            return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+        import cupy
+
+        return cupy.from_dlpack(value)
+    except ImportError:
+        raise MirgenError(
+            "is a DLPack array, which needs CuPy: install mirgen[cu12] or [cu13]"
+        ) from None
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise MirgenError(f"cannot be read through DLPack: {error}") from None
+
+
+def stream_handle(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle) is not int or not 0 <= handle < 2**64:
+        raise MirgenError(
+            f"stream must be a CuPy or PyTorch stream, or its handle, not {type(stream).__name__}"
+        )
+    return handle
+
+
+def stream_device(stream: Any) -> int | None:
+    """The device that a stream object says it belongs to."""
+    device = getattr(stream, "device_index", getattr(stream, "device_id", None))
+    return device if isinstance(device, int) and device >= 0 else None
+
+
+def device_name(device: int) -> str:
+    return "the CPU" if device == CPU else f"GPU {device}"

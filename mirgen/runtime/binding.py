@@ -1,0 +1,182 @@
+"""Checks a call's inputs against the declaration, and finds the variant that they ask for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from mirgen.errors import MirgenError
+from mirgen.language.declaration import Declaration, Settings
+from mirgen.language.dims import Extent, concrete, evaluate
+from mirgen.language.graph import Buffer, Program
+from mirgen.language.parameters import Choice, Scalar, Tensor, either
+from mirgen.language.sizing import Sizing, settle
+from mirgen.language.types import TENSOR_TYPES, DType, Format, e4m3, f32, u8
+from mirgen.runtime.operands import Operand, QuantizedOperand, describe
+from mirgen.runtime.placement import Placement
+from mirgen.runtime.quantized import SMALLEST_SCALE
+
+_TYPES = {dtype.name: dtype for dtype in TENSOR_TYPES}
+
+
+@attrs.frozen
+class Inputs:
+    settings: Settings
+    sizing: Sizing
+    operands: Mapping[str, Operand | QuantizedOperand]
+
+
+def read_inputs(declaration: Declaration, given: Mapping[str, Any], slots: Iterator[int]) -> Inputs:
+    operands = {
+        name: describe(name, given[name], slots)
+        for name, own in declaration.parameters.items()
+        if isinstance(own, Tensor | Scalar)
+    }
+    chosen = {
+        name: given[name] for name, own in declaration.parameters.items() if isinstance(own, Choice)
+    }
+    for name, tensor in declaration.tensors.items():
+        chosen[name] = _type_of(tensor, operands[name], given[name])
+    settings = declaration.choose(chosen)
+    shapes = {}
+    for name, tensor in declaration.tensors.items():
+        operand = operands[name]
+        if isinstance(operand, QuantizedOperand):
+            shapes[name] = operand.shape
+        elif operand.view is not None:
+            # One element serves as a scalar, whatever its shape.
+            is_scalar = not tensor.axes(settings) and operand.view.size == 1
+            shapes[name] = () if is_scalar else operand.view.shape
+        elif operand.kind in (int, float) and not tensor.is_factor(settings, f32):
+            raise MirgenError(f"{name} must be an array, not {operand.kind.__name__}")
+    named = {name: given[name] for name in declaration.dims if given.get(name) is not None}
+    sizing = settle(declaration, settings, shapes, named)
+    return Inputs(
+        declaration.complete(
+            settings
+            | {name: size for name, size in sizing.sizes.items() if declaration.dims[name].static}
+        ),
+        sizing,
+        operands,
+    )
+
+
+def _type_of(tensor: Tensor, operand: Operand | QuantizedOperand, value: Any) -> Any:
+    """A tensor argument's type, or the None or keyword that stands for it."""
+    types = tensor.types
+    found: Any
+    if isinstance(operand, QuantizedOperand):
+        found = operand.format
+    elif operand.view is not None:
+        found = _TYPES.get(operand.view.dtype, operand.view.dtype)
+        if found is u8 and types.allows(e4m3) and not types.allows(u8):
+            found = e4m3
+    elif (value is None and tensor.optional) or (
+        isinstance(value, str) and value in tensor.keywords
+    ):
+        return value
+    elif operand.kind in (int, float) and types.allows(f32):
+        return f32
+    else:
+        forms = ["an array"] * any(isinstance(one, DType) for one in types.values)
+        forms += ["an mg.QuantizedTensor"] * any(isinstance(one, Format) for one in types.values)
+        forms += [*map(repr, tensor.keywords), *["None"] * tensor.optional]
+        shown = repr(value) if isinstance(value, str | None) else type(value).__name__
+        raise MirgenError(f"{operand.name} must be {either(forms)}, not {shown}")
+    if not types.allows(found):
+        raise MirgenError(f"{operand.name} is {found}, but must be {types}")
+    return found
+
+
+def place_inputs(program: Program, inputs: Inputs) -> dict[str, Placement]:
+    placements = {}
+    for buffer in program.buffers:
+        if buffer.role in ("input", "mutable"):
+            parameter, _, part = buffer.name.partition(".")
+            shape = concrete(buffer.shape, inputs.sizing.sizes)
+            placements[buffer.name] = _place_input(buffer, inputs.operands[parameter], part, shape)
+    return placements
+
+
+def _place_input(
+    buffer: Buffer, operand: Operand | QuantizedOperand, part: str, shape: tuple[int, ...]
+) -> Placement:
+    if isinstance(operand, Operand):
+        if operand.view is None and shape and not buffer.is_global_scale:
+            raise MirgenError(f"{operand.name} must be an array, not {operand.kind.__name__}")
+        return place(buffer, operand, shape)
+    if part == "scales":
+        logical = (*operand.shape[:-1], shape[-1]) if operand.layout == "tiled" else shape
+        return attrs.evolve(
+            place(buffer, operand.scales, logical), layout=operand.layout, bank=operand.bank
+        )
+    return place(buffer, operand.data if part == "data" else operand.global_scale, shape)
+
+
+def place(buffer: Buffer, operand: Operand, shape: tuple[int, ...]) -> Placement:
+    view = operand.view
+    if view is not None:
+        is_row = (
+            buffer.addressing in ("dense", "ids") and shape and isinstance(buffer.shape[-1], int)
+        )
+        if is_row and view.size and view.shape and view.strides[-1] != 1 and view.shape[-1] > 1:
+            raise MirgenError(
+                f"{operand.name} has strides {view.strides}, but its last axis must be contiguous"
+            )
+        if buffer.role != "input" and not view.writable:
+            raise MirgenError(f"{operand.name} is written, but the array is read-only")
+        if buffer.role != "input" and view.repeats_elements:
+            raise MirgenError(f"{operand.name} is written, but its elements overlap each other")
+    return Placement(
+        operand.name, operand.slot, view, shape, is_number=operand.kind in (int, float)
+    )
+
+
+@attrs.frozen
+class Range:
+    """A number that is checked on every call."""
+
+    name: str
+    slot: int
+    low: float
+    high: float
+    # Says what is wrong with a number outside the range.
+    scalar: Scalar | None
+
+    def error(self, value: float) -> MirgenError:
+        if self.scalar is None:
+            return MirgenError(f"{self.name} must be finite and positive, not {value}")
+        return MirgenError(f"{self.name} {self.scalar.problem(value, self.low, self.high)}")
+
+
+def number_ranges(
+    program: Program, inputs: Inputs, placements: Mapping[str, Placement], given: Mapping[str, Any]
+) -> list[Range]:
+    ranges = []
+    for name, scalar in program.declaration.parameters.items():
+        if isinstance(scalar, Scalar):
+            low, high = (
+                evaluate(bound.term, inputs.sizing.sizes) if isinstance(bound, Extent) else bound
+                for bound in (scalar.min, scalar.max)
+            )
+            if problem := scalar.problem(given[name], low, high):
+                raise MirgenError(f"{name} {problem}")
+            least, most = scalar.limits
+            low, high = (
+                max(least, -math.inf if low is None else low),
+                min(most, math.inf if high is None else high),
+            )
+            operand = inputs.operands[name]
+            assert isinstance(operand, Operand)
+            ranges.append(Range(name, operand.slot, low, high, scalar))
+    for buffer in program.buffers:
+        placement = placements.get(buffer.name)
+        if placement is not None and placement.is_number and buffer.role == "input":
+            low, scalar = (
+                (SMALLEST_SCALE, None) if buffer.is_global_scale else (-f32.largest, Scalar(f32))
+            )
+            ranges.append(Range(placement.name, placement.slot, low, f32.largest, scalar))
+    return ranges

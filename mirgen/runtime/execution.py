@@ -1,0 +1,158 @@
+"""Runs a Plan's kernels, on a GPU or in the emulator."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import attrs
+
+from mirgen.codegen.plan import Kernel
+from mirgen.errors import MirgenError
+from mirgen.language.dims import evaluate
+from mirgen.runtime.driver import Gpu
+from mirgen.runtime.packing import Parameters, Slots
+from mirgen.runtime.placement import Placement
+from mirgen.runtime.variant import Variant
+
+_MAX_GRID = 2**31 - 1
+
+
+class Emulator:
+    """Stands in for a Gpu, on host memory."""
+
+    # Tests set this to run the hardware conversions of later targets.
+    arch = 800
+
+    def is_current(self) -> bool:
+        return True
+
+    def function(self, source: str, entry: str, shared_bytes: int, label: str) -> Any:
+        return _emulated(source, entry, self.arch)
+
+    def launcher(
+        self, function: Any, grid: int, block: tuple[int, int], shared_bytes: int, parameters: int
+    ) -> Callable[[Any], None]:
+        # In place of a stream, it gets the arrays that the kernel may touch.
+        return lambda arrays: function.launch(
+            (grid, 1, 1), (*block, 1), shared_bytes, parameters, arrays
+        )
+
+    def fill(self, address: int, word: int, count: int, stream: Any) -> None:
+        ctypes.memmove(address, struct.pack("I", word) * count, 4 * count)
+
+    def clear(self, address: int, size: int, stream: Any) -> None:
+        ctypes.memset(address, 0, size)
+
+    def copy(self, target: int, source: int, size: int, stream: Any) -> None:
+        ctypes.memmove(target, source, size)
+
+
+@cache
+def _emulated(source: str, entry: str, arch: int) -> Any:
+    from mirgen.emulator import EmulatedKernel
+
+    return EmulatedKernel(source, entry, arch)
+
+
+@attrs.frozen
+class _Step:
+    parameters: Parameters
+    launch: Callable[[Any], None] | None
+    # The launch for any alignment, and per slot the address bits that call for it.
+    general: Callable[[Any], None] | None
+    masks: tuple[tuple[int, int], ...]
+    # The slot and bytes of each buffer to zero first.
+    clears: tuple[tuple[int, int], ...]
+
+
+class KernelRunner:
+    """The launches of one variant, for arguments of one geometry."""
+
+    def __init__(
+        self,
+        device: Gpu | Emulator,
+        variant: Variant,
+        placements: Mapping[str, Placement],
+        scalars: Mapping[str, int],
+        sizes: Mapping[str, int],
+        copies: Sequence[tuple[Placement, Placement]],
+        first_free_slot: int,
+    ) -> None:
+        self._device = device
+        self._copies = copies
+        self._slots = Slots(first_free_slot)
+        # The argument buffers are shared, and the driver releases the GIL while it reads them.
+        self._lock = threading.Lock()
+        self._steps = [
+            self._prepare(kernel, variant.label, placements, scalars, sizes)
+            for kernel in variant.plan.kernels
+        ]
+
+    def _prepare(
+        self,
+        kernel: Kernel,
+        label: str,
+        placements: Mapping[str, Placement],
+        scalars: Mapping[str, int],
+        sizes: Mapping[str, int],
+    ) -> _Step:
+        parameters = Parameters(kernel, placements, scalars, sizes, self._slots)
+        cleared = [placements[name] for name in kernel.cleared if placements[name].array.size]
+        clears = tuple((one.slot, one.array.extent[1]) for one in cleared)
+        grid, shared_bytes = evaluate(kernel.grid, sizes), evaluate(kernel.shared_bytes, sizes)
+        if grid > _MAX_GRID:
+            raise MirgenError(f"needs {grid} blocks, more than a launch can have")
+        if grid <= 0:
+            return _Step(parameters, None, None, (), clears)
+
+        def launcher(entry: str) -> Callable[[Any], None]:
+            function = self._device.function(kernel.source, entry, shared_bytes, label)
+            return self._device.launcher(
+                function, grid, kernel.block, shared_bytes, parameters.address
+            )
+
+        if kernel.general_entry is None:
+            return _Step(parameters, launcher(kernel.entry), None, (), clears)
+        general = launcher(kernel.general_entry)
+        wanted = [(placements[name], size) for name, size in kernel.alignments.items()]
+        if not all(placement.strides_align(size) for placement, size in wanted):
+            return _Step(parameters, general, None, (), clears)
+        masks = tuple((one.slot, size - 1) for one, size in wanted if size > one.array.itemsize)
+        return _Step(parameters, launcher(kernel.entry), general, masks, clears)
+
+    def run(self, numbers: list[Any], stream: Any) -> None:
+        device = self._device
+        if not device.is_current():
+            assert isinstance(device, Gpu)
+            with device.current():
+                return self.run(numbers, stream)
+        numbers += self._slots.constants
+        with self._lock:
+            for step in self._steps:
+                for slot, size in step.clears:
+                    device.clear(numbers[slot], size, stream)
+                launch = step.launch
+                for slot, mask in step.masks:
+                    if numbers[slot] & mask:
+                        launch = step.general
+                if launch is not None:
+                    step.parameters.fill(numbers)
+                    launch(stream)
+        for target, source in self._copies:
+            self._copy(target, source, numbers, stream)
+        return None
+
+    def _copy(
+        self, target: Placement, source: Placement, numbers: Sequence[Any], stream: Any
+    ) -> None:
+        address, count = numbers[target.slot], target.array.size
+        if source.view is None:
+            (word,) = struct.unpack("I", struct.pack("f", numbers[source.slot]))
+            self._device.fill(address, word, count, stream)
+        elif address != numbers[source.slot]:
+            self._device.copy(address, numbers[source.slot], 4 * count, stream)

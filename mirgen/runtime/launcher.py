@@ -1,0 +1,142 @@
+"""The entry of every call: finds the plan for the arguments, and runs it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache
+from typing import Any
+
+from mirgen.codegen.plan import Plan
+from mirgen.errors import MirgenError
+from mirgen.language import builder, tracing
+from mirgen.language.declaration import Declaration, Settings
+from mirgen.language.parameters import Scalar, Tensor
+from mirgen.runtime.call import Call
+from mirgen.runtime.operands import ForeignArrayError, adopted, flatten
+from mirgen.runtime.variant import Variant, variant_key
+
+# A server sees every token count in time, so plans are dropped oldest first.
+_MAX_CALLS = 1024
+
+# Given as `workspace`, it makes a launcher return the bytes needed, and launch nothing.
+SIZE_QUERY: Any = object()
+
+
+class Launcher:
+    def __init__(
+        self,
+        declaration: Declaration,
+        stored: Mapping[Hashable, Callable[[], Plan]] | None = None,
+        results: type | None = None,
+    ) -> None:
+        self.declaration = declaration
+        self._names = tuple(declaration.signature.parameters)
+        # Choices and dims shape the plan by their values; tensors and scalars take slots.
+        self._takes_slots = tuple(
+            isinstance(declaration.parameters.get(name), Tensor | Scalar) for name in self._names
+        )
+        self._stored = stored or {}
+        self._results = results
+        self._variants: dict[Hashable, Variant] = {}
+        self._calls: collections.OrderedDict[Hashable, Call] = collections.OrderedDict()
+
+    def variant(self, settings: Settings) -> Variant:
+        key = variant_key(settings)
+        if key not in self._variants:
+            self._variants.setdefault(
+                key, Variant(self.declaration, settings, self._stored.get(key))
+            )
+        return self._variants[key]
+
+    @property
+    def listed_variants(self) -> list[Variant]:
+        return list(dict.fromkeys(map(self.variant, self.declaration.variants)))
+
+    def __call__(
+        self, arguments: tuple[Any, ...], out: Any = None, stream: Any = None, workspace: Any = None
+    ) -> Any:
+        """`arguments` has a value for each parameter of the declaration's signature, in order."""
+        if builder.active.get() is not None:
+            return self._call_in_trace(arguments, (out, stream, workspace))
+        try:
+            if workspace is SIZE_QUERY:
+                return self._plan(self._adopted(arguments), out, None).workspace_bytes
+            return self._launch(arguments, out, stream, workspace)
+        except MirgenError as error:
+            name = self.declaration.name
+            raise MirgenError(
+                str(error) if str(error).startswith(f"{name}(") else f"{name}: {error}"
+            ) from None
+
+    def _launch(self, arguments: tuple[Any, ...], out: Any, stream: Any, workspace: Any) -> Any:
+        key: list[Any] = []
+        numbers: list[Any] = []
+        leaves: list[Any] = []
+        try:
+            for takes_slots, value in zip(self._takes_slots, arguments, strict=True):
+                if takes_slots:
+                    flatten(value, key, numbers, leaves)
+                else:
+                    key.append((type(value), value))
+            if isinstance(out, tuple):
+                key.append(len(out))
+                for one in out:
+                    flatten(one, key, numbers, leaves)
+            elif out is not None:
+                flatten(out, key, numbers, leaves)
+            if workspace is not None:
+                key.append("workspace")
+                flatten(workspace, key, numbers, leaves)
+            call = self._calls.get(tuple(key))
+        except ForeignArrayError:
+            known = self._adopted(arguments)
+            if all(one is other for one, other in zip(known, arguments, strict=True)):
+                raise MirgenError("only inputs may be DLPack arrays of other libraries") from None
+            return self._launch(known, out, stream, workspace)
+        except (MirgenError, TypeError):
+            # Planning meets the same fault, and knows the operand's name.
+            self._plan(arguments, out, workspace)
+            raise
+        if call is None:
+            call = self._calls[tuple(key)] = self._plan(arguments, out, workspace)
+            if len(self._calls) > _MAX_CALLS:
+                self._calls.popitem(last=False)
+        call.run(numbers, leaves, stream)
+        results = call.results(leaves, out)
+        if call.keys == ("",):
+            return results[0]
+        return self._tuple_type(call.keys)(*results) if results else None
+
+    def _plan(self, arguments: tuple[Any, ...], out: Any, workspace: Any) -> Call:
+        given = dict(zip(self._names, arguments, strict=True))
+        return Call(self.declaration, self.variant, given, out, workspace)
+
+    def _adopted(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        tensors = self.declaration.tensors
+        return tuple(
+            adopted(name, value) if name in tensors and not tensors[name].mutable else value
+            for name, value in zip(self._names, arguments, strict=True)
+        )
+
+    def _tuple_type(self, keys: tuple[str, ...]) -> Any:
+        if getattr(self._results, "_fields", None) == keys:
+            return self._results
+        return _named_tuple(keys)
+
+    def _call_in_trace(self, arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+        if any(option is not None for option in options):
+            raise MirgenError(
+                f"inside a spec, {self.declaration.name} takes no out, stream or workspace"
+            )
+        return tracing.call(self.declaration, dict(zip(self._names, arguments, strict=True)))
+
+
+@cache
+def _named_tuple(keys: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Results", keys)
+
+
+def workspace_bytes(launcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
+    """The size of the `workspace=` that `launcher(*args, **kwargs)` needs. Nothing is launched."""
+    return int(launcher(*args, **kwargs, workspace=SIZE_QUERY))

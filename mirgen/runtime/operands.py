@@ -1,0 +1,102 @@
+"""Walks a call's arguments. Every array and number gets a slot, in one fixed order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from mirgen.errors import MirgenError
+from mirgen.language.parameters import is_int, is_number
+from mirgen.runtime.arrays import Library, adopt, library_of
+from mirgen.runtime.quantized import QuantizedTensor
+from mirgen.runtime.views import View
+
+
+@attrs.frozen
+class Operand:
+    """One argument, or a part of one. It holds no array, so a plan may keep it."""
+
+    name: str
+    slot: int
+    library: Library | None = None
+    view: View | None = None
+    # The type of what was given, for anything that is not an array.
+    kind: type = type(None)
+
+
+@attrs.frozen
+class QuantizedOperand:
+    name: str
+    format: Any
+    layout: str
+    bank: bool
+    shape: tuple[int, ...]
+    data: Operand
+    scales: Operand
+    global_scale: Operand
+
+
+class ForeignArrayError(Exception):
+    """A DLPack array, which has to be adopted first."""
+
+
+def flatten(value: Any, key: list[Any], numbers: list[Any], leaves: list[Any]) -> None:
+    """Appends what shapes a plan to `key`, and per slot an address or number, and the object."""
+    kind = type(value)
+    library = library_of(kind)
+    if library is not None:
+        traits, number = library.read(value)
+    elif kind is float or kind is int:
+        traits, number = kind, value
+    elif isinstance(value, QuantizedTensor):
+        key.append((value._format, value._layout, value._bank))
+        flatten(value._data, key, numbers, leaves)
+        flatten(value._scales, key, numbers, leaves)
+        flatten(value._global_scale, key, numbers, leaves)
+        return
+    elif value is None or kind is str:
+        traits, number = value, 0
+    elif is_number(value):
+        number = int(value) if is_int(value) else float(value)
+        traits = type(number)
+    elif hasattr(kind, "__dlpack_device__"):
+        raise ForeignArrayError
+    else:
+        traits, number = kind, 0
+    key.append(traits)
+    numbers.append(number)
+    leaves.append(value)
+
+
+def describe(name: str, value: Any, slots: Iterator[int]) -> Operand | QuantizedOperand:
+    """Takes slots in the order of `flatten`."""
+    if isinstance(value, QuantizedTensor):
+        data, scales, factor = (
+            _describe_leaf(f"{name}.{part}", getattr(value, part), slots)
+            for part in ("data", "scales", "global_scale")
+        )
+        return QuantizedOperand(
+            name, value.format, value.layout, value._bank, value.shape, data, scales, factor
+        )
+    return _describe_leaf(name, value, slots)
+
+
+def _describe_leaf(name: str, value: Any, slots: Iterator[int]) -> Operand:
+    library = library_of(type(value))
+    if library is None:
+        kind = int if is_int(value) else float if is_number(value) else type(value)
+        return Operand(name, next(slots), kind=kind)
+    try:
+        library.read(value)
+        return Operand(name, next(slots), library, library.view(value))
+    except MirgenError as error:
+        raise MirgenError(f"{name} {error}") from None
+
+
+def adopted(name: str, value: Any) -> Any:
+    try:
+        return adopt(value)
+    except MirgenError as error:
+        raise MirgenError(f"{name} {error}") from None

@@ -1,0 +1,95 @@
+"""Lays a kernel's fields out in memory, as templates/device/layouts.cuh declares them."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from mirgen.codegen.plan import Field, Kernel
+from mirgen.language.dims import evaluate
+from mirgen.runtime.placement import Placement
+
+_CODES = {"f32": "f", "i32": "i", "u32": "I", "i64": "q"}
+_ID_TYPES = {"i32": 0, "u32": 1, "i64": 2}
+
+
+class Slots:
+    """Per call, a list holds each address and number. Constants follow at its end."""
+
+    def __init__(self, first_free: int) -> None:
+        self._first = first_free
+        self.constants: list[Any] = []
+
+    def constant(self, value: Any) -> int:
+        self.constants.append(value)
+        return self._first + len(self.constants) - 1
+
+
+class Parameters:
+    """A kernel's argument buffer. `fill` writes one call's values into it."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        placements: Mapping[str, Placement],
+        scalars: Mapping[str, int],
+        sizes: Mapping[str, int],
+        slots: Slots,
+    ) -> None:
+        layout, starts, sources = "@", [], []
+        for field in kernel.fields:
+            codes, own = _members(field, placements, scalars, sizes, slots)
+            starts.append(struct.calcsize(f"{layout}0{codes[0]}"))
+            layout += codes
+            sources += own
+        self._struct = struct.Struct(layout)
+        # itemgetter gives a tuple only for two or more, so the first is picked again and dropped.
+        self._pick = itemgetter(*sources, *sources[:1] * (len(sources) == 1)) if sources else None
+        self._count = len(sources)
+        self._buffer = (ctypes.c_uint64 * (self._struct.size // 8 + 1))()
+        base = ctypes.addressof(self._buffer)
+        pointers = [base] if kernel.bundled else [base + start for start in starts]
+        self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
+        # What cuLaunchKernel takes as kernelParams.
+        self.address = ctypes.addressof(self._pointers)
+
+    def fill(self, numbers: Sequence[Any]) -> None:
+        if self._pick is not None:
+            self._struct.pack_into(self._buffer, 0, *self._pick(numbers)[: self._count])
+
+
+def _members(
+    field: Field,
+    placements: Mapping[str, Placement],
+    scalars: Mapping[str, int],
+    sizes: Mapping[str, int],
+    slots: Slots,
+) -> tuple[str, list[int]]:
+    """The `struct` codes of a field's members, and the slot that each comes from."""
+    constant = slots.constant
+    source: Any = field.source
+    match field.kind:
+        case "scalar":
+            return _CODES[field.type], [scalars[source]]
+        case "constant":
+            return _CODES[field.type], [constant(source)]
+        case "size":
+            return _CODES[field.type], [constant(evaluate(source, sizes))]
+    placement = placements[source]
+    match field.kind:
+        case "pointer":
+            return "Q", [placement.slot]
+        case "ids":
+            return "Qq", [placement.slot, constant(_ID_TYPES[placement.array.dtype])]
+        case "stride":
+            return "q", [constant(placement.stride(field.axis))]
+        case "rows":
+            return "qqq", [*map(constant, placement.rows())]
+        case "layout":
+            return "qqqqq", [*map(constant, placement.scale_layout())]
+    address = constant(0) if placement.view is None else placement.slot
+    value = placement.slot if placement.is_number else constant(1.0)
+    return "Qqqf4x", [address, *map(constant, placement.factor()), value]
