@@ -1,0 +1,142 @@
+"""Plausible arguments for any variant."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mirgen.checking.roles import Lookup, lookups, row_launches
+from mirgen.language.declaration import is_present
+from mirgen.language.dims import (
+    Dim,
+    Extent,
+    concrete,
+    dims_in,
+    evaluate,
+    run_time_axes,
+    static_size,
+    term_of,
+)
+from mirgen.language.parameters import Scalar, Tensor
+from mirgen.language.types import DType, Format, e4m3, e8m0, f32
+from mirgen.runtime.quantized import QuantizedTensor
+from mirgen.runtime.variant import Variant
+
+# The size of a run-time dim that neither counts rows nor has to hold them.
+_FEW = 3
+# Integers that are not ids stay below this.
+_SMALL = 8
+
+
+def sample_arguments(variant: Variant, rows: int, rng: np.random.Generator) -> dict[str, Any]:
+    """NumPy arguments by name. Ids are in range, and distinct where they scatter."""
+    declaration, settings = variant.declaration, variant.settings
+    sizes = sample_sizes(variant, rows)
+    uses: dict[str, list[Lookup]] = {}
+    for lookup in lookups(variant.program):
+        for name in lookup.parameters:
+            uses.setdefault(name, []).append(lookup)
+    global_scales = {one.name for one in variant.program.buffers if one.is_global_scale}
+
+    arguments = {name: sizes[name] for name in declaration.keyword_dims if name in sizes}
+    for name, parameter in declaration.parameters.items():
+        own = uses.get(name, [])
+        limit = min((evaluate(term_of(one.size), sizes) for one in own), default=_SMALL)
+        if isinstance(parameter, Dim):
+            value: Any = sizes.get(name)
+        elif isinstance(parameter, Scalar):
+            default = declaration.signature.parameters[name].default
+            value = _scalar(parameter, default, limit, sizes, rng)
+        elif not isinstance(parameter, Tensor) or not is_present(settings[name]):
+            value = settings[name]
+        else:
+            type, shape = settings[name], concrete(parameter.axes(settings), sizes)
+            if isinstance(type, Format):
+                value = _quantized(type, shape, rng)
+            elif type.kind == "int":
+                value = _integers(type, shape, limit, any(one.scatters for one in own), rng)
+            elif name in global_scales:
+                value = _factors(shape, rng) / np.float32(256)
+            elif parameter.is_factor(settings, type):
+                value = _factors(shape, rng)
+            else:
+                value = rng.standard_normal(shape, np.float32).astype(type.numpy)
+            value = value if isinstance(type, Format) else np.asarray(value)
+        arguments[name] = value
+    return arguments
+
+
+def sample_sizes(variant: Variant, rows: int) -> dict[str, int]:
+    """Every dim's size. The one that counts rows gets `rows`, rounded up if it must be."""
+    dims, settings = variant.declaration.dims, variant.settings
+    sizes = {name: settings[name] for name in dims if dims[name].static and name in settings}
+    moving = {
+        name: dim
+        for name, dim in dims.items()
+        if not dim.static and (dim.only_if is None or settings[dim.only_if])
+    }
+
+    def assign(name: str, size: int) -> None:
+        sizes[name] = size + -size % moving[name].multiple_of
+
+    counter = _row_dim(variant) or next(iter(moving), None)
+    for name in moving:
+        assign(name, rows if name == counter else _FEW)
+    for lookup in lookups(variant.program):
+        # A table of rows gets room for every id; a bank of whole matrices would grow too large.
+        if lookup.scatters or len(run_time_axes(lookup.table)) == 1:
+            for name in set(dims_in(term_of(lookup.size))) - {counter}:
+                count = math.prod(concrete(lookup.ids.shape, sizes))
+                assign(name, max(sizes[name], count + _FEW))
+    return sizes
+
+
+def _row_dim(variant: Variant) -> str | None:
+    """The innermost run-time dim of the widest thing that is stored."""
+    program = variant.program
+    shapes = [store.value.shape for launch in row_launches(program) for store in launch.stores]
+    shapes = shapes or [buffer.shape for buffer in program.buffers]
+    widest = max(filter(run_time_axes, shapes), key=static_size, default=None)
+    return None if widest is None else dims_in(run_time_axes(widest)[-1].term)[0]
+
+
+def _scalar(
+    scalar: Scalar, default: Any, limit: int, sizes: dict[str, int], rng: np.random.Generator
+) -> Any:
+    value = default
+    if not isinstance(default, int | float):
+        value = rng.uniform(0.5, 1.5) if scalar.type is f32 else int(rng.integers(max(limit, 1)))
+    for bound, keep_within in ((scalar.max, min), (scalar.min, max)):
+        if bound is not None:
+            edge = evaluate(bound.term, sizes) if isinstance(bound, Extent) else bound
+            value = keep_within(value, edge)
+    return float(value) if scalar.type is f32 else int(value)
+
+
+def _integers(
+    dtype: DType, shape: tuple[int, ...], limit: int, distinct: bool, rng: np.random.Generator
+) -> np.ndarray:
+    if not distinct:
+        return np.asarray(rng.integers(max(limit, 1), size=shape)).astype(dtype.numpy)
+    # Where there are more ids than places, the rest are out of range and store nothing.
+    count = math.prod(shape)
+    return rng.permutation(max(limit, count))[:count].reshape(shape).astype(dtype.numpy)
+
+
+def _factors(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    return np.asarray(rng.uniform(0.5, 1.5, shape), np.float32)
+
+
+def _quantized(
+    format: Format, shape: tuple[int, ...], rng: np.random.Generator
+) -> QuantizedTensor[np.ndarray]:
+    """Random codes, with scales that bring the largest near 1."""
+    *leading, length = shape
+    data = rng.integers(256, size=(*leading, length // format.per_byte), dtype=np.uint8)
+    if format.element is e4m3:
+        data[data & 0x7F == 0x7F] = 0  # NaN
+    spread = np.exp2(rng.uniform(-1, 2, (*leading, format.scale_columns(length))))
+    scales = (spread / format.element.largest).astype(np.float32).astype(format.scale.numpy)
+    stored = scales.view(np.uint8) if format.scale in (e4m3, e8m0) else scales
+    factor = _factors(shape[:1] if len(shape) > 2 else (1,), rng) if format.global_scale else None
+    return QuantizedTensor(format, data, stored, factor)
