@@ -1,0 +1,1 @@
+"""Generated packages, and the spec files that they come from."""
