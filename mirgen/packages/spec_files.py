@@ -79,7 +79,7 @@ def load_spec(path: Path) -> Spec:
         if namespace is None:
             return Spec(path, importlib.import_module(f"mirgen.specs.{path.stem}"), None)
         return Spec(path, namespace.import_spec(), namespace)
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # noqa: BLE001
         raise _restated(error, path, namespace) from None
 
 

@@ -1,0 +1,42 @@
+"""`mirgen generate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mirgen.errors import MirgenError
+from mirgen.packages.contents import package_contents
+from mirgen.packages.folder import find_drift, update_folder
+from mirgen.packages.spec_files import load_specs
+
+_STOCK_PACKAGE = Path(__file__).parent.parent / "ops"
+
+
+def generate(
+    specs: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[SPEC]...", help="Spec files. By default, the stock operators."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The package's folder.")] = Path("generated"),
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing, and fail if the package is out of date.")
+    ] = False,
+) -> None:
+    """Write CUDA sources and typed launchers as a Python package."""
+    loaded = load_specs(specs or [])
+    if out.resolve() == _STOCK_PACKAGE.resolve() and any(spec.namespace for spec in loaded):
+        raise MirgenError(f"{out} holds the stock operators; name another folder with --out")
+    contents = package_contents(loaded)
+    drift = find_drift(out, contents) if check else update_folder(out, contents)
+    if check and drift:
+        files = "".join(f"\n  {state}: {name}" for name, state in drift.items())
+        raise MirgenError(f"{out} is out of date; run this command without --check{files}")
+
+    for spec in loaded:
+        for name, operator in spec.operators.items():
+            if not operator._launcher.listed_variants:
+                typer.echo(f"{name} lists no variants, so it gets a launcher but no .cu file")
+    removed = list(drift.values()).count("stale")
+    changes = f"{len(drift) - removed} written, {removed} removed" if drift else "up to date"
+    typer.echo(f"{out}: {len(contents)} files, {changes}")

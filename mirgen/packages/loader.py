@@ -1,0 +1,80 @@
+"""What a generated package calls when it is imported."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from mirgen.codegen.plan import Plan
+from mirgen.errors import MirgenError
+from mirgen.language.declaration import Declaration
+from mirgen.packages.manifest import plain_settings, read_manifest
+from mirgen.packages.plan_data import from_data
+from mirgen.packages.spec_files import Spec, declaration_of, load_spec
+from mirgen.runtime.launcher import Launcher
+from mirgen.runtime.variant import variant_key
+
+
+class Package:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self._entries = read_manifest(folder).operators
+        self._specs: dict[str, Spec] = {}
+
+    @property
+    def launchers(self) -> list[Launcher]:
+        return [self.launcher(name) for name in self._entries]
+
+    def launcher(self, name: str, results: type | None = None) -> Launcher:
+        declaration = self._declaration(name)
+        stored: dict[Hashable, Callable[[], Plan]] = {}
+        entries = self._entries[name]["variants"]
+        for settings, entry in zip(declaration.variants, entries, strict=False):
+            # A spec may list other variants today, say from an environment variable.
+            if entry["settings"].items() <= plain_settings(settings).items():
+                stored[variant_key(settings)] = functools.partial(self._plan, entry["plan"])
+        return Launcher(declaration, stored, results)
+
+    def default(self, name: str, parameter: str) -> Any:
+        """For a default that has no literal, such as a format of the spec's own."""
+        return self._declaration(name).signature.parameters[parameter].default
+
+    def _declaration(self, name: str) -> Declaration:
+        operators = self._spec(self._entries[name]).operators if name in self._entries else {}
+        if name not in operators:
+            raise MirgenError(f"{self._folder} no longer declares {name}; generate it again")
+        return declaration_of(operators[name])
+
+    def _spec(self, entry: dict[str, Any]) -> Spec:
+        if "module" in entry:
+            module = importlib.import_module(entry["module"])
+            return Spec(Path(str(module.__file__)), module, None)
+        if entry["file"] not in self._specs:
+            self._specs[entry["file"]] = load_spec(self._existing(entry["file"]))
+        return self._specs[entry["file"]]
+
+    def _plan(self, data: Any) -> Plan:
+        plan: Plan = from_data(data)
+        kernels = [attrs.evolve(one, source=self._text(one.source)) for one in plan.kernels]
+        return attrs.evolve(plan, kernels=tuple(kernels))
+
+    def _text(self, name: str) -> str:
+        try:
+            return self._existing(name).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise MirgenError(f"cannot read {name} ({error}); generate the package again") from None
+
+    def _existing(self, name: str) -> Path:
+        path = self._folder / name
+        if not path.is_file():
+            raise MirgenError(f"{path} is missing; ship the whole package, or generate it again")
+        return path
+
+
+def load_package(init_file: str) -> Package:
+    return Package(Path(init_file).parent)
