@@ -39,6 +39,15 @@ class NamedSize(int):
         return size
 
 
+def _on_the_number(operation: Callable[[int, Any], Any]) -> Callable[[Extent, Any], Any]:
+    def method(self: Extent, other: Any) -> Any:
+        # A value takes a run-time size as it is, in its own reflected method.
+        is_plain = isinstance(other, int | float | Extent)
+        return operation(int(self), other) if is_plain else NotImplemented
+
+    return method
+
+
 class Extent:
     """A size that is not a number: a formula over declared `dims`, or a run-time size."""
 
@@ -107,32 +116,13 @@ class Extent:
     def __neg__(self) -> int:
         return -int(self)
 
-    def __mod__(self, other: Any) -> Any:
-        return int(self) % other
-
-    def __truediv__(self, other: Any) -> Any:
-        return int(self) / other
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return other / int(self)
-
-    def __pow__(self, other: Any) -> Any:
-        return int(self) ** other
-
-    def _compare(self, test: Callable[[int, Any], Any], other: Any) -> Any:
-        return test(int(self), other) if isinstance(other, int | float | Extent) else NotImplemented
-
-    def __lt__(self, other: Any) -> Any:
-        return self._compare(operator.lt, other)
-
-    def __le__(self, other: Any) -> Any:
-        return self._compare(operator.le, other)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._compare(operator.gt, other)
-
-    def __ge__(self, other: Any) -> Any:
-        return self._compare(operator.ge, other)
+    __mod__ = _on_the_number(operator.mod)
+    __rmod__ = _on_the_number(lambda size, other: other % size)
+    __truediv__ = _on_the_number(operator.truediv)
+    __rtruediv__ = _on_the_number(lambda size, other: other / size)
+    __pow__ = _on_the_number(operator.pow)
+    __lt__, __le__ = _on_the_number(operator.lt), _on_the_number(operator.le)
+    __gt__, __ge__ = _on_the_number(operator.gt), _on_the_number(operator.ge)
 
 
 class Dim(Extent):

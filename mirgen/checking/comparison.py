@@ -1,0 +1,140 @@
+"""Runs one call on a device and in the reference, and compares all the memory that it was given."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from mirgen.checking.devices import REFERENCE, Device
+from mirgen.checking.envelope import Envelope
+from mirgen.checking.guarded import Arrangement, Guarded, Layout, arrays_in, realize
+from mirgen.checking.nudges import nudges
+from mirgen.errors import MirgenError
+from mirgen.language.declaration import is_present
+from mirgen.language.dims import Extent
+from mirgen.language.types import ID_TYPES
+from mirgen.reference.interpreter import Observer
+from mirgen.runtime import cpu
+from mirgen.runtime.launcher import SIZE_QUERY, Launcher
+from mirgen.runtime.variant import Variant
+
+# A correct kernel is usually explained by the first two, so only a wrong one pays for them all.
+_MAX_NUDGES = 64
+
+Memories = dict[Guarded, np.ndarray]
+
+
+class MismatchError(MirgenError):
+    """A kernel did something that the reference does not."""
+
+
+@attrs.frozen
+class _Call:
+    launcher: Launcher
+    arguments: tuple[Any, ...]
+    out: Any
+    workspace: Guarded | None
+
+    def run(self, device: Device, observer: Observer | None = None) -> Memories:
+        given = (self.arguments, self.out, self.workspace)
+        memories = {one: device.upload(one.memory) for one in arrays_in(given)}
+        views = {one: one.view(memory, device) for one, memory in memories.items()}
+        arguments, out, workspace = realize(given, views)
+        token = cpu.observer.set(observer)
+        try:
+            with device.selected():
+                self.launcher(arguments, out, None, workspace)
+        finally:
+            cpu.observer.reset(token)
+        return {one: device.download(memory) for one, memory in memories.items()}
+
+
+def compare(
+    launcher: Launcher,
+    variant: Variant,
+    arguments: Mapping[str, Any],
+    device: Device,
+    arrangement: Arrangement = "dense",
+) -> None:
+    """Raises a MismatchError unless the device and the reference agree on these NumPy arguments."""
+    call = _arrange(launcher, variant, arguments, arrangement)
+    expected, actual = call.run(REFERENCE), call.run(device)
+    for one, memory in actual.items():
+        if (offset := one.first_stray_write(memory)) is not None:
+            raise MismatchError(f"wrote outside {one.name}, {offset} bytes from its start")
+    mutable = {name for name, tensor in variant.declaration.tensors.items() if tensor.mutable}
+    written = [*arrays_in(call.out)]
+    for one in arrays_in(call.arguments):
+        if one.name.partition(".")[0] in mutable:
+            written.append(one)
+        elif not np.array_equal(actual[one], one.memory):
+            raise MismatchError(f"changed its input {one.name}")
+    _compare_results(call, written, expected, actual)
+
+
+def _arrange(
+    launcher: Launcher, variant: Variant, arguments: Mapping[str, Any], arrangement: Arrangement
+) -> _Call:
+    declaration, settings = variant.declaration, variant.settings
+    spaced = {
+        name
+        for name, tensor in declaration.tensors.items()
+        if is_present(settings[name]) and settings[name] in ID_TYPES
+        if any(isinstance(size, Extent) and not size.dims[0].static for size in tensor.dims[-1:])
+    }
+    guarded = tuple(
+        Layout(arrangement, elements_apart=name in spaced).guard(name, arguments.get(name))
+        for name in declaration.signature.parameters
+    )
+    # A first run on copies gives the shapes of the results.
+    views = {one: one.view(one.memory.copy()) for one in arrays_in(guarded)}
+    with REFERENCE.selected():
+        results = launcher(realize(guarded, views))
+        scratch = launcher(realize(guarded, views), None, None, SIZE_QUERY)
+    contiguous = {name for kernel in variant.plan.kernels for name in kernel.contiguous}
+    keys = tuple(variant.program.results)
+    names = [f"out.{key}".rstrip(".") for key in keys]
+    outs = tuple(
+        Layout(arrangement, rows_apart=name not in contiguous, blank=True).guard(name, result)
+        for name, result in zip(names, [results] if keys == ("",) else results or (), strict=True)
+    )
+    workspace = Layout(arrangement, blank=True).guard("workspace", np.empty(scratch, np.uint8))
+    out = outs[0] if keys == ("",) else outs or None
+    return _Call(launcher, guarded, out, workspace if scratch else None)
+
+
+def _compare_results(
+    call: _Call, written: list[Guarded], expected: Memories, actual: Memories
+) -> None:
+    envelopes = {one: Envelope(one.elements(expected[one]), one.dtype) for one in written}
+
+    def unexplained() -> list[Guarded]:
+        return [one for one in written if envelopes[one].outside(one.elements(actual[one])).any()]
+
+    for nudge in itertools.islice(nudges(), _MAX_NUDGES):
+        written = unexplained()
+        if not written:
+            return
+        nudged = call.run(REFERENCE, nudge)
+        if not nudge.used:
+            break
+        for one in written:
+            envelopes[one].widen(one.elements(nudged[one]))
+    for one in unexplained():
+        got, wanted = one.elements(actual[one]), one.elements(expected[one])
+        wrong = envelopes[one].outside(got)
+        first = np.unravel_index(wrong.argmax(), wrong.shape)
+        is_poison = got[first].tobytes() == one.elements(one.memory)[first].tobytes()
+        raise MismatchError(
+            f"{one.name}[{', '.join(map(str, first))}] is {_show(got[first])}"
+            f"{' (as before the call)' * is_poison}, but the reference gives "
+            f"{_show(wanted[first])}; {wrong.sum()} of {wrong.size} elements differ"
+        )
+
+
+def _show(element: Any) -> str:
+    return str(element if isinstance(element, np.integer) else np.float32(element))

@@ -1,0 +1,48 @@
+"""How far a kernel may stray from the reference. docs/language.md states the same bounds."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mirgen.reference.numerics import Array
+
+ULP = 2.0**-23
+SMALLEST_NORMAL = 2.0**-126
+SMALLEST_SUBNORMAL = 2.0**-149
+# Every function whose error grows with its argument has reached 0, 1 or infinity by here.
+_SATURATED = 128
+
+
+def _below_zero(x: Array) -> Any:
+    return np.maximum(-x, 0)
+
+
+# The relative error in ULP as a function of the argument, and an absolute error on top of it.
+APPROXIMATE: dict[str, tuple[Callable[[Array], Any], float]] = {
+    "rsqrt": (lambda _: 3, 0),
+    "log": (lambda _: 2, 0),
+    "tanh": (lambda _: 10, 0),
+    "exp": (lambda x: 4 + abs(x), SMALLEST_NORMAL),
+    "sigmoid": (lambda x: 5 + _below_zero(x), SMALLEST_NORMAL),
+    "silu": (lambda x: 6 + _below_zero(x), _SATURATED * SMALLEST_NORMAL),
+    "gelu_erf": (lambda x: 6 + _below_zero(x) ** 2, _SATURATED * SMALLEST_NORMAL),
+    "gelu_tanh": (lambda x: 6 + 3 * _below_zero(1.6 * x + x**3 / 14), _SATURATED * SMALLEST_NORMAL),
+}
+
+
+def function_error(op: str, x: Array, result: Array) -> Array:
+    ulps, absolute = APPROXIMATE[op]
+    argument = np.clip(x.astype(np.float64), -_SATURATED, _SATURATED)
+    return np.asarray(ulps(argument) * ULP * np.abs(result, dtype=np.float64) + absolute)
+
+
+def sum_error(terms: int, magnitude: Array) -> Array:
+    """For f32 terms, or products, whose magnitudes add up to `magnitude`.
+
+    Each addition may round by half an ULP of it, but roundings that all fall one way are too
+    unlikely to allow for: such a bound would let a term of a long row go missing.
+    """
+    roundings = min(terms + 1, 8 + math.sqrt(terms))
+    return np.asarray(roundings * ULP / 2 * magnitude + terms * SMALLEST_SUBNORMAL)
