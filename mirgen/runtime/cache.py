@@ -29,9 +29,15 @@ def cache_folder() -> Path:
         ) from None
 
 
-def is_cached(source: str, target: Target, options: tuple[str, ...] = ()) -> bool:
-    """Whether the cache holds an undamaged cubin of `source`."""
-    return _read(_entry_path(source, target, options)) is not None
+def is_cached(
+    source: str,
+    target: Target,
+    options: tuple[str, ...] = (),
+    driver_version: _Version | None = None,
+) -> bool:
+    """Whether the cache holds an undamaged cubin of `source`, which such a driver can load."""
+    cubin = _read(_entry_path(source, target, options))
+    return cubin is not None and _can_load(driver_version, cubin.nvrtc_version)
 
 
 def fetch_cubin(
