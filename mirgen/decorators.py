@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from mirgen.errors import MirgenError
@@ -16,6 +16,7 @@ from mirgen.language.parameters import Parameter, Tensor
 from mirgen.language.requests import MAX_THREADS, Schedule
 from mirgen.language.types import DType
 from mirgen.runtime.launcher import Launcher
+from mirgen.runtime.packing import picker
 
 Variants: TypeAlias = Sequence[Mapping[str, Any]]
 Decorator: TypeAlias = Callable[[Callable[..., Any]], "Operator"]
@@ -31,12 +32,9 @@ class Operator:
         self._launcher = Launcher(declaration)
         self._signature = declaration.signature
         parameters = list(self._signature.parameters.values())
-        self._positional = sum(one.kind is not one.KEYWORD_ONLY for one in parameters)
         self._defaults = tuple(one.default for one in parameters)
-        self._required = max(
-            (place + 1 for place, one in enumerate(parameters) if one.default is one.empty),
-            default=0,
-        )
+        # Signature.bind costs about as much as a launch, so it runs once per way of calling.
+        self._orders: dict[Hashable, Callable[[Sequence[Any]], tuple[Any, ...]]] = {}
         options = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
             for name in _OPTIONS
@@ -56,15 +54,22 @@ class Operator:
         workspace: Any = None,
         **kwargs: Any,
     ) -> Any:
-        if not kwargs and self._required <= len(args) <= self._positional:
-            # Signature.bind alone costs about as much as a launch.
-            return self._launcher(args + self._defaults[len(args) :], out, stream, workspace)
+        way = (len(args), *kwargs)
+        order = self._orders.get(way)
+        if order is None:
+            order = self._orders[way] = picker(self._places(len(args), list(kwargs)))
+        arguments = order((*args, *kwargs.values(), *self._defaults))
+        return self._launcher(arguments, out, stream, workspace)
+
+    def _places(self, positional: int, keywords: list[str]) -> list[int]:
+        """Where each parameter's value is among the positional, keyword and default ones."""
+        named = {name: place for place, name in enumerate(keywords, positional)}
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            given = self._signature.bind(*range(positional), **named).arguments
         except TypeError as error:
             raise MirgenError(f"{self._launcher.declaration.name}: {error}") from None
-        bound.apply_defaults()
-        return self._launcher(tuple(bound.arguments.values()), out, stream, workspace)
+        defaults = enumerate(self._signature.parameters, positional + len(keywords))
+        return [given.get(name, place) for place, name in defaults]
 
 
 def _declare(

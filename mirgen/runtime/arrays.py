@@ -18,10 +18,12 @@ from mirgen.runtime.views import CPU, View, plain_strides
 
 _OUR_NAMES = {dtype.numpy.name: dtype.name for dtype in (*TENSOR_TYPES, e8m0)}
 _DLPACK_CPU = 1
+_ANYWHERE = contextlib.nullcontext()
 
 
 class Library(ABC):
-    name: str
+    # Whether an array can start in the middle of an element, as a view of bytes may.
+    may_misalign = True
 
     @abstractmethod
     def read(self, array: Any) -> tuple[Any, int]:
@@ -51,7 +53,7 @@ class Library(ABC):
 
     def allocating(self, device: int, stream: Any) -> contextlib.AbstractContextManager[Any]:
         """Within it, memory belongs to that device, and to `stream` unless that is None."""
-        return contextlib.nullcontext()
+        return _ANYWHERE
 
 
 def _strided_view(array: Any, device: int, writable: bool) -> View:
@@ -66,8 +68,6 @@ def _strided_view(array: Any, device: int, writable: bool) -> View:
 
 
 class _NumPy(Library):
-    name = "NumPy"
-
     def read(self, array: Any) -> tuple[Any, int]:
         return (array.shape, array.strides, array.dtype, array.flags.writeable), array.ctypes.data
 
@@ -83,8 +83,6 @@ class _NumPy(Library):
 
 
 class _CuPy(Library):
-    name = "CuPy"
-
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
 
@@ -109,7 +107,7 @@ class _CuPy(Library):
     def allocating(self, device: int, stream: Any) -> contextlib.AbstractContextManager[Any]:
         cuda = self._cupy.cuda
         if stream is None and cuda.runtime.getDevice() == device:
-            return contextlib.nullcontext()
+            return _ANYWHERE
         stack = contextlib.ExitStack()
         stack.enter_context(cuda.Device(device))
         if stream is not None:
@@ -129,7 +127,7 @@ class _Foreign:
 
 
 class _Torch(Library):
-    name = "PyTorch"
+    may_misalign = False
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
@@ -182,8 +180,8 @@ class _Torch(Library):
         return self._raw_stream(device)  # type: ignore[no-any-return]
 
     def allocating(self, device: int, stream: Any) -> contextlib.AbstractContextManager[Any]:
-        if stream is None or device == CPU:
-            return contextlib.nullcontext()
+        if stream is None:
+            return _ANYWHERE
         cuda = self._torch.cuda
         if not isinstance(stream, cuda.Stream):
             handle = stream_handle(stream)
@@ -199,14 +197,16 @@ def _adapter(kind: type[Library]) -> Library:
     return kind()
 
 
-@cache
-def library_of(array_type: type) -> Library | None:
+def _find_library(array_type: type) -> Library | None:
     if issubclass(array_type, np.ndarray):
         return NUMPY
     for module, name, kind in (("torch", "Tensor", _Torch), ("cupy", "ndarray", _CuPy)):
         if module in sys.modules and issubclass(array_type, getattr(sys.modules[module], name)):
             return _adapter(kind)
     return None
+
+
+library_of: Callable[[type], Library | None] = cache(_find_library)
 
 
 def adopt(value: Any) -> Any:
@@ -229,9 +229,12 @@ def adopt(value: Any) -> Any:
 
 
 def stream_handle(stream: Any) -> int:
+    if type(stream) is int and 0 <= stream < 2**64:
+        return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    names = ("cuda_stream", "native_handle", "ptr")
+    handle = next((getattr(stream, name) for name in names if hasattr(stream, name)), stream)
     if type(handle) is not int or not 0 <= handle < 2**64:
         raise MirgenError(
             f"stream must be a CuPy or PyTorch stream, or its handle, not {type(stream).__name__}"
@@ -239,10 +242,13 @@ def stream_handle(stream: Any) -> int:
     return handle
 
 
-def stream_device(stream: Any) -> int | None:
-    """The device that a stream object says it belongs to."""
-    device = getattr(stream, "device_index", getattr(stream, "device_id", None))
-    return device if isinstance(device, int) and device >= 0 else None
+def stream_on(device: int, stream: Any) -> int:
+    """The handle of a stream, which must not say that it belongs to another device."""
+    handle = stream_handle(stream)
+    own = getattr(stream, "device_index", getattr(stream, "device_id", -1))
+    if isinstance(own, int) and 0 <= own != device:
+        raise MirgenError(f"stream is on GPU {own}, but the arrays are on GPU {device}")
+    return handle
 
 
 def device_name(device: int) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import attrs
 from mirgen.errors import MirgenError
 from mirgen.language.declaration import Declaration, Settings
 from mirgen.language.dims import Extent, concrete, evaluate
-from mirgen.language.graph import Buffer, Program
+from mirgen.language.graph import Buffer, Program, RowLaunch, reachable
 from mirgen.language.parameters import Choice, Scalar, Tensor, either
 from mirgen.language.sizing import Sizing, settle
 from mirgen.language.types import TENSOR_TYPES, DType, Format, e4m3, f32, u8
@@ -19,7 +18,7 @@ from mirgen.runtime.operands import Operand, QuantizedOperand, describe
 from mirgen.runtime.placement import Placement
 from mirgen.runtime.quantized import SMALLEST_SCALE
 
-_TYPES = {dtype.name: dtype for dtype in TENSOR_TYPES}
+TYPES_BY_NAME = {dtype.name: dtype for dtype in TENSOR_TYPES}
 
 
 @attrs.frozen
@@ -54,14 +53,16 @@ def read_inputs(declaration: Declaration, given: Mapping[str, Any], slots: Itera
             raise MirgenError(f"{name} must be an array, not {operand.kind.__name__}")
     named = {name: given[name] for name in declaration.dims if given.get(name) is not None}
     sizing = settle(declaration, settings, shapes, named)
-    return Inputs(
-        declaration.complete(
-            settings
-            | {name: size for name, size in sizing.sizes.items() if declaration.dims[name].static}
-        ),
-        sizing,
-        operands,
-    )
+    static = {name: size for name, size in sizing.sizes.items() if declaration.dims[name].static}
+    return Inputs(declaration.complete(settings | static), sizing, operands)
+
+
+def scalar_slots(declaration: Declaration, inputs: Inputs) -> dict[str, int]:
+    return {
+        name: operand.slot
+        for name, operand in inputs.operands.items()
+        if isinstance(declaration.parameters[name], Scalar) and isinstance(operand, Operand)
+    }
 
 
 def _type_of(tensor: Tensor, operand: Operand | QuantizedOperand, value: Any) -> Any:
@@ -71,7 +72,7 @@ def _type_of(tensor: Tensor, operand: Operand | QuantizedOperand, value: Any) ->
     if isinstance(operand, QuantizedOperand):
         found = operand.format
     elif operand.view is not None:
-        found = _TYPES.get(operand.view.dtype, operand.view.dtype)
+        found = TYPES_BY_NAME.get(operand.view.dtype, operand.view.dtype)
         if found is u8 and types.allows(e4m3) and not types.allows(u8):
             found = e4m3
     elif (value is None and tensor.optional) or (
@@ -98,7 +99,22 @@ def place_inputs(program: Program, inputs: Inputs) -> dict[str, Placement]:
             parameter, _, part = buffer.name.partition(".")
             shape = concrete(buffer.shape, inputs.sizing.sizes)
             placements[buffer.name] = _place_input(buffer, inputs.operands[parameter], part, shape)
+    _check_sole_scales(program, placements)
     return placements
+
+
+def _check_sole_scales(program: Program, placements: Mapping[str, Placement]) -> None:
+    """A bank has several global scales, which is an error only where one alone is read."""
+    several = {
+        name: one.name
+        for name, one in placements.items()
+        if name.endswith("global_scale") and not one.shape and one.view and one.view.size != 1
+    }
+    if several:
+        launches = [launch for launch in program.launches if isinstance(launch, RowLaunch)]
+        for node in reachable(root for launch in launches for root in launch.roots):
+            if node.op == "load" and node.detail.name in several:
+                raise MirgenError(f"{several[node.detail.name]} must have one element here")
 
 
 def _place_input(
@@ -156,27 +172,23 @@ def number_ranges(
     program: Program, inputs: Inputs, placements: Mapping[str, Placement], given: Mapping[str, Any]
 ) -> list[Range]:
     ranges = []
-    for name, scalar in program.declaration.parameters.items():
-        if isinstance(scalar, Scalar):
-            low, high = (
-                evaluate(bound.term, inputs.sizing.sizes) if isinstance(bound, Extent) else bound
-                for bound in (scalar.min, scalar.max)
-            )
-            if problem := scalar.problem(given[name], low, high):
-                raise MirgenError(f"{name} {problem}")
-            least, most = scalar.limits
-            low, high = (
-                max(least, -math.inf if low is None else low),
-                min(most, math.inf if high is None else high),
-            )
-            operand = inputs.operands[name]
-            assert isinstance(operand, Operand)
-            ranges.append(Range(name, operand.slot, low, high, scalar))
+    for name, slot in scalar_slots(program.declaration, inputs).items():
+        scalar = program.declaration.parameters[name]
+        assert isinstance(scalar, Scalar)
+        low, high = (
+            evaluate(bound.term, inputs.sizing.sizes) if isinstance(bound, Extent) else bound
+            for bound in (scalar.min, scalar.max)
+        )
+        if problem := scalar.problem(given[name], low, high):
+            raise MirgenError(f"{name} {problem}")
+        least, most = scalar.limits
+        low = least if low is None else max(least, low)
+        high = most if high is None else min(most, high)
+        ranges.append(Range(name, slot, low, high, scalar))
     for buffer in program.buffers:
-        placement = placements.get(buffer.name)
-        if placement is not None and placement.is_number and buffer.role == "input":
-            low, scalar = (
-                (SMALLEST_SCALE, None) if buffer.is_global_scale else (-f32.largest, Scalar(f32))
-            )
-            ranges.append(Range(placement.name, placement.slot, low, f32.largest, scalar))
+        one = placements.get(buffer.name)
+        if one and one.is_number and buffer.is_global_scale:
+            ranges.append(Range(one.name, one.slot, SMALLEST_SCALE, f32.largest, None))
+        elif one and one.is_number:
+            ranges.append(Range(one.name, one.slot, -f32.largest, f32.largest, Scalar(f32)))
     return ranges

@@ -1,32 +1,38 @@
-"""Runs a variant through the reference."""
+"""Chooses how arrays on the CPU are run, and runs them through the reference."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from mirgen.errors import MirgenError
 from mirgen.language.dims import concrete
 from mirgen.language.graph import Buffer, Program
 from mirgen.reference.interpreter import Interpreter, Observer
 from mirgen.runtime import scale_layouts
 from mirgen.runtime.arrays import library_of
-from mirgen.runtime.placement import Placement
+from mirgen.runtime.placement import Bindings, Placement
 
 # Lets `mirgen check` see, and nudge, what the reference computes.
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
+def cpu_backend() -> str:
+    backend = os.environ.get("MIRGEN_BACKEND") or "reference"
+    if backend not in ("reference", "emulator"):
+        raise MirgenError(f"MIRGEN_BACKEND must be reference or emulator, not {backend!r}")
+    return backend
+
+
 def run_reference(
-    program: Program,
-    placements: Mapping[str, Placement],
-    scalars: Mapping[str, Any],
-    sizes: Mapping[str, int],
-    copies: Sequence[tuple[Placement, Placement]],
-    leaves: Sequence[Any],
+    program: Program, bindings: Bindings, numbers: Sequence[Any], leaves: Sequence[Any]
 ) -> None:
+    placements, sizes = bindings.placements, bindings.sizes
+    scalars = {name: numbers[slot] for name, slot in bindings.scalars.items()}
     arrays = {}
     for buffer in program.buffers:
         shape = concrete(buffer.shape, sizes)
@@ -40,7 +46,7 @@ def run_reference(
         if buffer.role in ("output", "mutable"):
             placement = placements[buffer.name]
             _write(array, buffer, placement, _numpy(leaves[placement.slot]))
-    for target, source in copies:
+    for target, source in bindings.copies:
         array, value = _numpy(leaves[target.slot]), leaves[source.slot]
         array[...] = value if source.view is None else _numpy(value).reshape(array.shape)
 

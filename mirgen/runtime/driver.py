@@ -29,7 +29,10 @@ def _api(pid: int) -> ModuleType:
             "no CUDA driver was found (libcuda.so.1); install one, or use NumPy arrays"
         ) from None
     if status:
-        raise MirgenError(f"the CUDA driver found no usable GPU ({status.name})")
+        raise MirgenError(
+            f"the CUDA driver found no usable GPU ({status.name}); check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, and do not fork after CUDA has started"
+        )
     return driver  # type: ignore[no-any-return]
 
 
@@ -70,8 +73,8 @@ class Gpu:
             *(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         )
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
-        self._context: Any = None
-        self._context_handle = -1
+        # Retained on first use: a context takes memory, and asking for the target needs none.
+        self._context = -1
         self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._lock = threading.Lock()
 
@@ -80,14 +83,13 @@ class Gpu:
         return int(checked(self._api.cuDeviceGetAttribute(attribute, self._device)))
 
     def is_current(self) -> bool:
-        return int(self._api.cuCtxGetCurrent()[1]) == self._context_handle
+        return int(self._api.cuCtxGetCurrent()[1]) == self._context
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        if self._context is None:
-            self._context = checked(self._api.cuDevicePrimaryCtxRetain(self._device))
-            self._context_handle = int(self._context)
-        checked(self._api.cuCtxPushCurrent(self._context))
+        if self._context < 0:
+            self._context = int(checked(self._api.cuDevicePrimaryCtxRetain(self._device)))
+        checked(self._api.cuCtxPushCurrent(self._api.CUcontext(self._context)))
         try:
             yield
         finally:
@@ -95,7 +97,7 @@ class Gpu:
 
     @contextmanager
     def _outside_capture(self) -> Iterator[None]:
-        """Loading a module is harmless to a graph that is being captured, but strict modes forbid it."""
+        """Loading a module cannot harm a graph capture, but the strict modes forbid it."""
         exchange = self._api.cuThreadExchangeStreamCaptureMode
         mode = checked(exchange(self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:

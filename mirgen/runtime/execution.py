@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from mirgen.errors import MirgenError
 from mirgen.language.dims import evaluate
 from mirgen.runtime.driver import Gpu
 from mirgen.runtime.packing import Parameters, Slots
-from mirgen.runtime.placement import Placement
+from mirgen.runtime.placement import Bindings, Placement
 from mirgen.runtime.variant import Variant
 
 _MAX_GRID = 2**31 - 1
@@ -27,9 +27,6 @@ class Emulator:
 
     # Tests set this to run the hardware conversions of later targets.
     arch = 800
-
-    def is_current(self) -> bool:
-        return True
 
     def function(self, source: str, entry: str, shared_bytes: int, label: str) -> Any:
         return _emulated(source, entry, self.arch)
@@ -74,34 +71,22 @@ class KernelRunner:
     """The launches of one variant, for arguments of one geometry."""
 
     def __init__(
-        self,
-        device: Gpu | Emulator,
-        variant: Variant,
-        placements: Mapping[str, Placement],
-        scalars: Mapping[str, int],
-        sizes: Mapping[str, int],
-        copies: Sequence[tuple[Placement, Placement]],
-        first_free_slot: int,
+        self, device: Gpu | Emulator, variant: Variant, bindings: Bindings, first_free_slot: int
     ) -> None:
         self._device = device
-        self._copies = copies
+        self._variant = variant
+        self._bindings = bindings
         self._slots = Slots(first_free_slot)
         # The argument buffers are shared, and the driver releases the GIL while it reads them.
         self._lock = threading.Lock()
-        self._steps = [
-            self._prepare(kernel, variant.label, placements, scalars, sizes)
-            for kernel in variant.plan.kernels
-        ]
+        self._steps = [self._prepare(kernel) for kernel in variant.plan.kernels]
 
-    def _prepare(
-        self,
-        kernel: Kernel,
-        label: str,
-        placements: Mapping[str, Placement],
-        scalars: Mapping[str, int],
-        sizes: Mapping[str, int],
-    ) -> _Step:
-        parameters = Parameters(kernel, placements, scalars, sizes, self._slots)
+    def _prepare(self, kernel: Kernel) -> _Step:
+        placements, sizes = self._bindings.placements, self._bindings.sizes
+        for name in kernel.contiguous:
+            if not placements[name].array.is_contiguous:
+                raise MirgenError(f"{placements[name].name} must be contiguous")
+        parameters = Parameters(kernel, self._bindings, self._slots)
         cleared = [placements[name] for name in kernel.cleared if placements[name].array.size]
         clears = tuple((one.slot, one.array.extent[1]) for one in cleared)
         grid, shared_bytes = evaluate(kernel.grid, sizes), evaluate(kernel.shared_bytes, sizes)
@@ -111,7 +96,9 @@ class KernelRunner:
             return _Step(parameters, None, None, (), clears)
 
         def launcher(entry: str) -> Callable[[Any], None]:
-            function = self._device.function(kernel.source, entry, shared_bytes, label)
+            function = self._device.function(
+                kernel.source, entry, shared_bytes, self._variant.label
+            )
             return self._device.launcher(
                 function, grid, kernel.block, shared_bytes, parameters.address
             )
@@ -125,17 +112,29 @@ class KernelRunner:
         masks = tuple((one.slot, size - 1) for one, size in wanted if size > one.array.itemsize)
         return _Step(parameters, launcher(kernel.entry), general, masks, clears)
 
+    def regions(self, numbers: Sequence[Any]) -> list[tuple[int, int, bool]]:
+        """The first byte of each array, the one past its last, and whether it may be written."""
+        inputs = {one.name for one in self._variant.program.buffers if one.role == "input"}
+        return [
+            (numbers[one.slot] + low, numbers[one.slot] + high, name not in inputs)
+            for name, one in self._bindings.placements.items()
+            if one.view
+            for low, high in [one.view.extent]
+        ]
+
     def run(self, numbers: list[Any], stream: Any) -> None:
-        device = self._device
-        if not device.is_current():
-            assert isinstance(device, Gpu)
-            with device.current():
-                return self.run(numbers, stream)
+        if isinstance(self._device, Gpu) and not self._device.is_current():
+            with self._device.current():
+                self._enqueue(numbers, stream)
+        else:
+            self._enqueue(numbers, stream)
+
+    def _enqueue(self, numbers: list[Any], stream: Any) -> None:
         numbers += self._slots.constants
         with self._lock:
             for step in self._steps:
                 for slot, size in step.clears:
-                    device.clear(numbers[slot], size, stream)
+                    self._device.clear(numbers[slot], size, stream)
                 launch = step.launch
                 for slot, mask in step.masks:
                     if numbers[slot] & mask:
@@ -143,9 +142,8 @@ class KernelRunner:
                 if launch is not None:
                     step.parameters.fill(numbers)
                     launch(stream)
-        for target, source in self._copies:
+        for target, source in self._bindings.copies:
             self._copy(target, source, numbers, stream)
-        return None
 
     def _copy(
         self, target: Placement, source: Placement, numbers: Sequence[Any], stream: Any

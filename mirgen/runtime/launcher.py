@@ -61,7 +61,7 @@ class Launcher:
             return self._call_in_trace(arguments, (out, stream, workspace))
         try:
             if workspace is SIZE_QUERY:
-                return self._plan(self._adopted(arguments), out, None).workspace_bytes
+                return self._plan(self._adopted(arguments), out, None).workspace.size
             return self._launch(arguments, out, stream, workspace)
         except MirgenError as error:
             name = self.declaration.name
@@ -82,9 +82,9 @@ class Launcher:
             if isinstance(out, tuple):
                 key.append(len(out))
                 for one in out:
-                    flatten(one, key, numbers, leaves)
+                    flatten(one, key, numbers, leaves, True)
             elif out is not None:
-                flatten(out, key, numbers, leaves)
+                flatten(out, key, numbers, leaves, True)
             if workspace is not None:
                 key.append("workspace")
                 flatten(workspace, key, numbers, leaves)
@@ -92,7 +92,9 @@ class Launcher:
         except ForeignArrayError:
             known = self._adopted(arguments)
             if all(one is other for one, other in zip(known, arguments, strict=True)):
-                raise MirgenError("only inputs may be DLPack arrays of other libraries") from None
+                raise MirgenError(
+                    "a DLPack array of another library can only be a tensor that is not written"
+                ) from None
             return self._launch(known, out, stream, workspace)
         except (MirgenError, TypeError):
             # Planning meets the same fault, and knows the operand's name.
@@ -103,9 +105,10 @@ class Launcher:
             if len(self._calls) > _MAX_CALLS:
                 self._calls.popitem(last=False)
         call.run(numbers, leaves, stream)
-        results = call.results(leaves, out)
         if call.keys == ("",):
-            return results[0]
+            return call.assemblers[0](leaves, out)
+        outs = out or [None] * len(call.keys)
+        results = [make(leaves, one) for make, one in zip(call.assemblers, outs, strict=True)]
         return self._tuple_type(call.keys)(*results) if results else None
 
     def _plan(self, arguments: tuple[Any, ...], out: Any, workspace: Any) -> Call:

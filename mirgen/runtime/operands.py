@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import NoneType
 from typing import Any
 
 import attrs
@@ -23,7 +24,7 @@ class Operand:
     library: Library | None = None
     view: View | None = None
     # The type of what was given, for anything that is not an array.
-    kind: type = type(None)
+    kind: type = NoneType
 
 
 @attrs.frozen
@@ -42,8 +43,11 @@ class ForeignArrayError(Exception):
     """A DLPack array, which has to be adopted first."""
 
 
-def flatten(value: Any, key: list[Any], numbers: list[Any], leaves: list[Any]) -> None:
+def flatten(
+    value: Any, key: list[Any], numbers: list[Any], leaves: list[Any], is_out: bool = False
+) -> None:
     """Appends what shapes a plan to `key`, and per slot an address or number, and the object."""
+    number: float
     kind = type(value)
     library = library_of(kind)
     if library is not None:
@@ -54,7 +58,7 @@ def flatten(value: Any, key: list[Any], numbers: list[Any], leaves: list[Any]) -
         key.append((value._format, value._layout, value._bank))
         flatten(value._data, key, numbers, leaves)
         flatten(value._scales, key, numbers, leaves)
-        flatten(value._global_scale, key, numbers, leaves)
+        flatten(value._scale_target if is_out else value._global_scale, key, numbers, leaves)
         return
     elif value is None or kind is str:
         traits, number = value, 0
@@ -70,17 +74,29 @@ def flatten(value: Any, key: list[Any], numbers: list[Any], leaves: list[Any]) -
     leaves.append(value)
 
 
-def describe(name: str, value: Any, slots: Iterator[int]) -> Operand | QuantizedOperand:
+def describe(
+    name: str, value: Any, slots: Iterator[int], is_out: bool = False
+) -> Operand | QuantizedOperand:
     """Takes slots in the order of `flatten`."""
-    if isinstance(value, QuantizedTensor):
-        data, scales, factor = (
-            _describe_leaf(f"{name}.{part}", getattr(value, part), slots)
-            for part in ("data", "scales", "global_scale")
-        )
-        return QuantizedOperand(
-            name, value.format, value.layout, value._bank, value.shape, data, scales, factor
-        )
-    return _describe_leaf(name, value, slots)
+    if not isinstance(value, QuantizedTensor):
+        return _describe_leaf(name, value, slots)
+    factor = value._scale_target if is_out else value.global_scale
+    return QuantizedOperand(
+        name,
+        value.format,
+        value.layout,
+        value._bank,
+        value.shape,
+        _describe_leaf(f"{name}.data", value.data, slots),
+        _describe_leaf(f"{name}.scales", value.scales, slots),
+        _describe_leaf(f"{name}.global_scale", factor, slots),
+    )
+
+
+def leaves_of(operand: Operand | QuantizedOperand | None) -> list[Operand]:
+    if isinstance(operand, QuantizedOperand):
+        return [operand.data, operand.scales, operand.global_scale]
+    return [operand] if operand else []
 
 
 def _describe_leaf(name: str, value: Any, slots: Iterator[int]) -> Operand:

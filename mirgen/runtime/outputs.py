@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import attrs
@@ -15,7 +16,7 @@ from mirgen.language.types import DType, e4m3
 from mirgen.runtime import scale_layouts
 from mirgen.runtime.arrays import Library
 from mirgen.runtime.binding import place
-from mirgen.runtime.operands import Operand, QuantizedOperand
+from mirgen.runtime.operands import Operand, QuantizedOperand, describe
 from mirgen.runtime.placement import Placement
 from mirgen.runtime.quantized import QuantizedTensor
 from mirgen.runtime.views import View, dense_strides, plain_strides
@@ -42,6 +43,28 @@ def layout_of(addressing: str) -> str:
     return _LAYOUTS.get(addressing, "linear")
 
 
+def describe_outs(
+    keys: tuple[str, ...], out: Any, slots: Iterator[int]
+) -> list[Operand | QuantizedOperand | None]:
+    """What `out=` gives for each result, or None where it is to be allocated."""
+    if out is None:
+        return [None] * len(keys)
+    if not keys:
+        raise MirgenError("returns nothing, so it takes no out")
+    if keys == ("",):
+        if isinstance(out, tuple):
+            raise MirgenError("out must be an array or an mg.QuantizedTensor, not a tuple")
+        return [describe("out", out, slots, is_out=True)]
+    if not isinstance(out, tuple) or len(out) != len(keys):
+        raise MirgenError(f"out must be a tuple of ({', '.join(keys)})")
+    outs = []
+    for key, one in zip(keys, out, strict=True):
+        # A None takes a slot too.
+        operand = describe(f"out.{key}", one, slots, is_out=True)
+        outs.append(None if one is None else operand)
+    return outs
+
+
 @attrs.define
 class Outputs:
     sizing: Sizing
@@ -52,7 +75,6 @@ class Outputs:
     # In the order of their slots.
     allocators: list[Callable[[], Any]] = attrs.field(factory=list)
     assemblers: list[Assembler] = attrs.field(factory=list)
-    # Global scales that pass from an input into an array of `out`: (target, source).
     copies: list[tuple[Placement, Placement]] = attrs.field(factory=list)
 
     def plan(self, program: Program, given: Sequence[Operand | QuantizedOperand | None]) -> None:
@@ -75,32 +97,37 @@ class Outputs:
             raise MirgenError(
                 f"{given.name} is {given.layout} {given.format}, but must be {layout} {format}"
             )
-        data = self._array(result.data, given and given.data)
-        scales = self._array(result.scales, given and given.scales)
+        data = self._array(result.data, given.data if given else None)
+        scales = self._array(result.scales, given.scales if given else None)
         own = given.global_scale if given and given.global_scale.view else None
-        is_number = False
-        if result.global_scale is None:
-            factor = None
-        elif result.global_scale.role == "output":
-            factor = self._array(result.global_scale, own)
-        else:
-            source = self.placements[result.global_scale.name]
-            factor, is_number = source.slot, source.is_number and own is None
-            if own is not None:
-                target = attrs.evolve(result.global_scale, role="output")
-                self.copies.append((self._checked(target, own), source))
-                factor = own.slot
+        factor, borrowed = self._global_scale(result.global_scale, own)
 
         def assemble(leaves: Sequence[Any], out: Any) -> Any:
-            scale = None if factor is None else leaves[factor]
-            if out is not None and out._global_scale is scale:
-                return out
-            scale = float(scale) if is_number else scale
-            return QuantizedTensor._trusted(
-                format, leaves[data], leaves[scales], scale, layout, bank
-            )
+            if out is None:
+                out = QuantizedTensor._trusted(format, leaves[data], leaves[scales], layout, bank)
+            out._take_global_scale(factor(leaves), borrowed)
+            return out
 
         return assemble
+
+    def _global_scale(
+        self, buffer: Buffer | None, given: Operand | None
+    ) -> tuple[Callable[[Sequence[Any]], Any], bool]:
+        """What finds it among the call's objects, and whether it is one of the inputs."""
+        if buffer is None:
+            return lambda _: None, False
+        if buffer.role == "output":
+            return itemgetter(self._array(buffer, given)), False
+        source = self.placements[buffer.name]
+        if given is None and source.is_number:
+            return lambda leaves: float(leaves[source.slot]), True
+        if given is None:
+            return itemgetter(source.slot), True
+        target = self._checked(attrs.evolve(buffer, role="output"), given)
+        if not target.array.is_contiguous or (source.view and not source.view.is_contiguous):
+            raise MirgenError(f"{target.name} and {source.name} must be contiguous")
+        self.copies.append((target, source))
+        return itemgetter(given.slot), False
 
     def _shape(self, buffer: Buffer) -> tuple[int, ...]:
         """With a first axis that spans several of the inputs' unfolded again."""
@@ -115,12 +142,10 @@ class Outputs:
             view, size = fresh_view(
                 shape, buffer.dtype, buffer.addressing, buffer.bank, self.device
             )
-            if buffer.addressing == "scales":
+            if buffer.addressing == "scales" and size:
                 flat = self.library.allocator((size,), buffer.dtype, self.device)
-                strides, restride = (
-                    scale_layouts.column_strides(shape, buffer.bank)[0],
-                    self.library.restride,
-                )
+                strides = scale_layouts.column_strides(shape, buffer.bank)[0]
+                restride = self.library.restride
                 self.allocators.append(lambda: restride(flat(), shape, strides))
             else:
                 self.allocators.append(
@@ -143,11 +168,8 @@ class Outputs:
         # Rows that span several axes may also come as one, and a lone element in any shape.
         fits = view.shape in (wanted.shape, shape) or (view.size == 1 and not shape)
         if buffer.addressing == "tiled":
-            fits = (
-                view.size == wanted.size
-                and view.is_contiguous
-                and (view.shape == wanted.shape or buffer.bank)
-            )
+            # A bank's tiles may be as many as one matrix's, and still be in another order.
+            fits = view.shape == wanted.shape
         if not fits:
             raise MirgenError(f"{given.name} has shape {view.shape}, but must be {wanted.shape}")
         placement = place(buffer, given, shape)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from mirgen.errors import MirgenError
-from mirgen.runtime.placement import Placement
-from mirgen.runtime.views import View
+from mirgen.runtime.placement import Bindings, Placement
+from mirgen.runtime.variant import Variant
 
-_overlaps = lru_cache(maxsize=1024)(View.overlaps)
+_MAX_REMEMBERED = 256
 
 
 class OverlapGuard:
@@ -29,23 +28,43 @@ class OverlapGuard:
                     (low, high), (other_low, other_high) = first.view.extent, second.view.extent
                     reach = (low - other_high, high - other_low)
                     self._pairs.append((first.slot, second.slot, *reach, first, second))
+        # A closer look costs more than a launch, and in-place calls would take one every time.
+        self._harmless: set[tuple[int, int, int]] = set()
 
     def check(self, addresses: Sequence[Any]) -> None:
         for slot, other_slot, low, high, first, second in self._pairs:
-            if low < addresses[other_slot] - addresses[slot] < high:
-                self._look_closer(first, second, addresses[other_slot] - addresses[slot])
+            distance = addresses[other_slot] - addresses[slot]
+            if low < distance < high and (slot, other_slot, distance) not in self._harmless:
+                self._look_closer(first, second, distance)
+                if len(self._harmless) < _MAX_REMEMBERED:
+                    self._harmless.add((slot, other_slot, distance))
 
     def _look_closer(self, first: Placement, second: Placement, distance: int) -> None:
         """Spans also meet when views interleave, as the Q and K columns of one buffer do."""
-        if not _overlaps(first.array, second.array, distance):
-            return
         one, other = first.array, second.array
-        same = (
-            distance == 0
-            and one.itemsize == other.itemsize
-            and (one.runs(len(one.shape)) == other.runs(len(other.shape)))
-        )
-        if not (same and self._may_coincide(first, second)):
-            reason = "is the same array as" if same else "overlaps"
-            advice = ", and this operator cannot work in place on it" if same else ""
-            raise MirgenError(f"{first.name} {reason} {second.name}{advice}")
+        if not one.overlaps(other, distance):
+            return
+        if distance or not one.walks_like(other):
+            raise MirgenError(f"{first.name} overlaps {second.name}")
+        if not self._may_coincide(first, second):
+            raise MirgenError(
+                f"{first.name} is the same array as {second.name}, "
+                "and this operator cannot work in place on it"
+            )
+
+
+def guard_overlaps(
+    variant: Variant, bindings: Bindings, workspace: Placement | None, given_slots: Collection[int]
+) -> OverlapGuard:
+    """The guard for the arrays that the caller gave. Fresh ones can overlap nothing."""
+    inputs = {buffer.name for buffer in variant.program.buffers if buffer.role == "input"}
+    given = {one: name for name, one in bindings.placements.items() if one.slot in given_slots}
+    written = [one for one, name in given.items() if name not in inputs]
+    written += [target for target, _ in bindings.copies]
+    written += [workspace] if workspace else []
+
+    def may_coincide(output: Placement, source: Placement) -> bool:
+        pair = (given.get(output), given.get(source))
+        return (output, source) in bindings.copies or pair in variant.plan.in_place
+
+    return OverlapGuard(written, [one for one in given if given[one] in inputs], may_coincide)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
 from mirgen.codegen.plan import Field, Kernel
 from mirgen.language.dims import evaluate
-from mirgen.runtime.placement import Placement
+from mirgen.runtime.placement import Bindings
 
 _CODES = {"f32": "f", "i32": "i", "u32": "I", "i64": "q"}
 _ID_TYPES = {"i32": 0, "u32": 1, "i64": 2}
@@ -31,24 +31,15 @@ class Slots:
 class Parameters:
     """A kernel's argument buffer. `fill` writes one call's values into it."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        placements: Mapping[str, Placement],
-        scalars: Mapping[str, int],
-        sizes: Mapping[str, int],
-        slots: Slots,
-    ) -> None:
+    def __init__(self, kernel: Kernel, bindings: Bindings, slots: Slots) -> None:
         layout, starts, sources = "@", [], []
         for field in kernel.fields:
-            codes, own = _members(field, placements, scalars, sizes, slots)
+            codes, own = _members(field, bindings, slots)
             starts.append(struct.calcsize(f"{layout}0{codes[0]}"))
             layout += codes
             sources += own
         self._struct = struct.Struct(layout)
-        # itemgetter gives a tuple only for two or more, so the first is picked again and dropped.
-        self._pick = itemgetter(*sources, *sources[:1] * (len(sources) == 1)) if sources else None
-        self._count = len(sources)
+        self._pick = picker(sources)
         self._buffer = (ctypes.c_uint64 * (self._struct.size // 8 + 1))()
         base = ctypes.addressof(self._buffer)
         pointers = [base] if kernel.bundled else [base + start for start in starts]
@@ -57,28 +48,28 @@ class Parameters:
         self.address = ctypes.addressof(self._pointers)
 
     def fill(self, numbers: Sequence[Any]) -> None:
-        if self._pick is not None:
-            self._struct.pack_into(self._buffer, 0, *self._pick(numbers)[: self._count])
+        self._struct.pack_into(self._buffer, 0, *self._pick(numbers))
 
 
-def _members(
-    field: Field,
-    placements: Mapping[str, Placement],
-    scalars: Mapping[str, int],
-    sizes: Mapping[str, int],
-    slots: Slots,
-) -> tuple[str, list[int]]:
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """An `itemgetter` that gives a tuple for fewer than two places as well."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return lambda values: tuple(values[place] for place in places)
+
+
+def _members(field: Field, bindings: Bindings, slots: Slots) -> tuple[str, list[int]]:
     """The `struct` codes of a field's members, and the slot that each comes from."""
     constant = slots.constant
     source: Any = field.source
     match field.kind:
         case "scalar":
-            return _CODES[field.type], [scalars[source]]
+            return _CODES[field.type], [bindings.scalars[source]]
         case "constant":
             return _CODES[field.type], [constant(source)]
         case "size":
-            return _CODES[field.type], [constant(evaluate(source, sizes))]
-    placement = placements[source]
+            return _CODES[field.type], [constant(evaluate(source, bindings.sizes))]
+    placement = bindings.placements[source]
     match field.kind:
         case "pointer":
             return "Q", [placement.slot]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -74,3 +75,18 @@ class Placement:
         strides = view.strides[:-1] if alignment > view.itemsize else ()
         merged = len(view.runs(leading)) == 1
         return merged and all(stride * view.itemsize % alignment == 0 for stride in strides)
+
+
+@attrs.frozen
+class Bindings:
+    """What a call gives to each name of a program."""
+
+    placements: Mapping[str, Placement]
+    # The slot of each Scalar.
+    scalars: Mapping[str, int]
+    sizes: Mapping[str, int]
+    # Global scales that pass from an input into an array of `out`: (target, source).
+    copies: Sequence[tuple[Placement, Placement]]
+
+    def with_placements(self, more: Mapping[str, Placement]) -> Bindings:
+        return attrs.evolve(self, placements={**self.placements, **more})

@@ -26,7 +26,15 @@ class QuantizedTensor(Generic[ArrayT]):
     float, or an f32 array with one element or one for each entry of the first axis.
     """
 
-    __slots__ = ("_bank", "_data", "_format", "_global_scale", "_layout", "_scales")
+    __slots__ = (
+        "_bank",
+        "_data",
+        "_format",
+        "_global_scale",
+        "_layout",
+        "_scale_target",
+        "_scales",
+    )
 
     def __init__(
         self,
@@ -45,20 +53,25 @@ class QuantizedTensor(Generic[ArrayT]):
             self._format, self._layout = format, layout
             self._data: Any = _as_stored("data", data, format.element)
             self._scales: Any = _as_stored("scales", scales, format.scale)
-            self._global_scale: Any = _checked_global_scale(format, global_scale)
+            self._take_global_scale(_checked_global_scale(format, global_scale), borrowed=False)
             self._bank = self._check_shapes()
         except MirgenError as error:
             raise MirgenError(f"QuantizedTensor: {error}") from None
 
     @classmethod
     def _trusted(
-        cls, format: Format, data: Any, scales: Any, global_scale: Any, layout: str, bank: bool
+        cls, format: Format, data: Any, scales: Any, layout: str, bank: bool
     ) -> QuantizedTensor[Any]:
         """For arrays that a launcher has made, where the checks would only cost time."""
         tensor = cls.__new__(cls)
         tensor._format, tensor._layout, tensor._bank = format, layout, bank
-        tensor._data, tensor._scales, tensor._global_scale = data, scales, global_scale
+        tensor._data, tensor._scales = data, scales
         return tensor
+
+    def _take_global_scale(self, value: Any, borrowed: bool) -> None:
+        """A borrowed one was a launcher's input, which a later `out=` must not overwrite."""
+        self._global_scale: Any = value
+        self._scale_target: Any = None if borrowed or type(value) is float else value
 
     @property
     def format(self) -> Format:
@@ -110,7 +123,9 @@ class QuantizedTensor(Generic[ArrayT]):
         if _count(factor) > 1:
             factor = factor.reshape(-1)
             factor = factor[rows[0]] if isinstance(rows[0], slice) else factor[rows[0], None]
-        return QuantizedTensor(self._format, data, scales, factor, self._layout)
+        part = QuantizedTensor(self._format, data, scales, factor, self._layout)
+        part._take_global_scale(factor, borrowed=self._scale_target is None)
+        return part
 
     def _check_shapes(self) -> bool:
         """Returns whether the first axis counts matrices that each have their own scale layout."""
@@ -222,11 +237,17 @@ def _expand(key: Any, shape: tuple[int, ...]) -> list[Any]:
         if is_int(one):
             if not -size <= one < size:
                 raise _OutOfRangeError(f"index {one} is outside an axis of {size}")
-        elif not isinstance(one, slice) or not (
-            one.step is None or (is_int(one.step) and one.step > 0)
-        ):
+        elif not _is_forward_slice(one):
             raise MirgenError(f"a QuantizedTensor takes ints and forward slices, not {one!r}")
     return [int(one) if is_int(one) else one for one in keys]
+
+
+def _is_forward_slice(key: Any) -> bool:
+    return (
+        isinstance(key, slice)
+        and all(part is None or is_int(part) for part in (key.start, key.stop, key.step))
+        and (key.step is None or key.step > 0)
+    )
 
 
 class _OutOfRangeError(MirgenError, IndexError):

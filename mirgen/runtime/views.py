@@ -60,11 +60,16 @@ class View:
                 runs.append((size, stride))
         return runs if runs and self.size else [(math.prod(self.shape[:axes]), 0)]
 
+    def walks_like(self, other: View) -> bool:
+        """Whether both visit the same offsets in the same order, whatever their shapes."""
+        mine, theirs = self.runs(len(self.shape)), other.runs(len(other.shape))
+        return self.itemsize == other.itemsize and mine == theirs
+
     def overlaps(self, other: View, distance: int) -> bool:
         """Whether any byte is in both, with `other` starting `distance` bytes later."""
         try:
             first, second = self._stand_in(0), other._stand_in(distance)
-            return bool(np.shares_memory(first, second, max_work=_OVERLAP_EFFORT))  # type: ignore[call-overload,unused-ignore]
+            return bool(np.shares_memory(first, second, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type,unused-ignore]
         except np.exceptions.TooHardError:
             return True
 
