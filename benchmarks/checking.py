@@ -1,0 +1,37 @@
+"""Makes sure that what is timed is the right result."""
+
+from typing import Any
+
+import torch
+
+import mirgen as mg
+from benchmarks.peers import formats
+
+# A peer rounds at other points, which moves some FP4 codes by a step.
+PEER_TOLERANCE = 0.08
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    """`tolerance` is on the relative norm of the difference."""
+    if actual.shape != expected.shape:
+        raise WrongResultError(f"shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
+    expected = expected.to(actual.device).double()
+    error = float((actual.double() - expected).norm() / expected.norm())
+    if not error <= tolerance:
+        raise WrongResultError(f"relative error {error:.2g}, above {tolerance:g}")
+
+
+def values(result: Any, rows: Any = slice(None)) -> torch.Tensor:
+    """Those entries of the first axis of an array or a quantized matrix, in f32."""
+    if not isinstance(result, mg.QuantizedTensor):
+        return result[rows].float()
+    scales = result.scales
+    if result.layout == "tiled":
+        columns = result.format.scale_columns(result.shape[-1])
+        scales = formats.untile(scales, (*result.shape[:-1], columns))
+    decoded = formats.decode(result.format.name, result.data[rows], scales[rows])
+    return decoded if result.global_scale is None else decoded * result.global_scale
