@@ -6,7 +6,11 @@ from typing import NoReturn
 
 import typer
 
+from mirgen.cli.bench import bench
+from mirgen.cli.check import check
 from mirgen.cli.generate import generate
+from mirgen.cli.show import show
+from mirgen.cli.warm import warm
 from mirgen.errors import MirgenError
 
 app = typer.Typer(
@@ -17,8 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.callback()(lambda: None)
-for command in (generate,):
+for command in (generate, warm, check, show, bench):
     app.command()(command)
 
 

@@ -1,0 +1,87 @@
+"""`mirgen bench`."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from mirgen.checking.comparison import compare
+from mirgen.checking.devices import Gpu
+from mirgen.checking.samples import sample_arguments
+from mirgen.cli.selection import VariantWords, pick_variant
+from mirgen.cli.workloads import bytes_moved, copying, rotating
+from mirgen.errors import MirgenError
+
+_DEFAULT_ROWS = (1, 128, 16384)
+# The reference takes too long for more.
+_ROWS_CHECKED = 1024
+_COPY_BYTES = 256 << 20
+_L2_FILLS = 4
+_MIN_CALLS_PER_GRAPH = 16
+_WARM_UP_REPLAYS = 5
+_REPLAYS = 25
+
+
+def bench(
+    words: VariantWords,
+    rows: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="A row count; may be repeated. By default 1, 128 and 16384."),
+    ] = None,
+) -> None:
+    """Time a variant on the GPU, beside the time of a plain copy of as many bytes."""
+    launcher, variant = pick_variant(words)
+    try:
+        device = Gpu()
+    except MirgenError as error:
+        raise MirgenError(
+            f"bench needs a GPU and CuPy (mirgen's cu12 or cu13 extra), but {error}"
+        ) from None
+    footprint = _L2_FILLS * _l2_bytes()
+    limit = 2 * _COPY_BYTES / seconds_per_call(copying(_COPY_BYTES, device).calls)
+    typer.echo(f"{variant.label}\non {device.name}, which copies {limit / 1e9:.0f} GB/s")
+    typer.echo(f"{'rows':>8}{'us':>10}{'limit us':>10}{'GB/s':>8}{'of limit':>10}")
+    rng = np.random.default_rng(0)
+    for count in rows or _DEFAULT_ROWS:
+        try:
+            checked = sample_arguments(variant, min(count, _ROWS_CHECKED), rng)
+            compare(launcher, variant, checked, device)
+            workload = rotating(launcher, sample_arguments(variant, count, rng), device, footprint)
+        except MemoryError:
+            raise MirgenError(f"{count} rows do not fit in memory; give fewer --rows") from None
+        seconds, size = seconds_per_call(workload.calls), bytes_moved(variant, count, workload)
+        del workload
+        typer.echo(
+            f"{count:8}{seconds * 1e6:10.2f}{size / limit * 1e6:10.2f}"
+            f"{size / seconds / 1e9:8.0f}{size / seconds / limit:10.0%}"
+        )
+
+
+def seconds_per_call(calls: Sequence[Callable[[], Any]]) -> float:
+    """The median over replays of a CUDA graph, which leaves the host's time out."""
+    from cupy import cuda
+
+    captured = list(calls) * -(-_MIN_CALLS_PER_GRAPH // len(calls))
+    cuda.runtime.deviceSynchronize()
+    with cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        for call in captured:
+            call()
+        graph = stream.end_capture()
+        events = [cuda.Event() for _ in range(_WARM_UP_REPLAYS + _REPLAYS + 1)]
+        for event in events:
+            graph.launch(stream)
+            event.record(stream)
+        stream.synchronize()
+    spans = itertools.pairwise(events[_WARM_UP_REPLAYS:])
+    milliseconds: float = statistics.median(cuda.get_elapsed_time(*span) for span in spans)
+    return milliseconds / 1e3 / len(captured)
+
+
+def _l2_bytes() -> int:
+    from cupy import cuda
+
+    return int(cuda.Device().attributes["L2CacheSize"])
