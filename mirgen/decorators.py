@@ -114,12 +114,14 @@ def kernel(
     returns: Tensor | Mapping[str, Tensor] | None = None,
     zeroed: bool = False,
     shared_bytes: Size = 0,
+    tolerance: float = 0.0,
     variants: Variants = (),
     **parameters: Parameter,
 ) -> Decorator:
     """Declares an operator whose CUDA is the Jinja `template`, and whose body is its reference.
 
     `grid` and `shared_bytes` are formulas over dims. With `zeroed`, the outputs start as zeros.
+    `mirgen check` lets a float be off by `tolerance` times the largest magnitude in its row.
     """
     if not isinstance(template, str):
         raise mistake(f"template must be a file name, not {template!r}")
@@ -130,7 +132,9 @@ def kernel(
         raise mistake(f"block must be an int from 1 to {MAX_THREADS}, not {block!r}")
     if not isinstance(returns, Tensor | Mapping | None):
         raise mistake(f"returns must be an mg.Tensor or a dict of them, not {returns!r}")
-    own = Template(template, grid, block, shared_bytes, returns, zeroed)
+    if not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
+        raise mistake(f"tolerance must be a number from 0 to 1, not {tolerance!r}")
+    own = Template(template, grid, block, shared_bytes, returns, zeroed, tolerance)
     for key, output in own.outputs.items():
         if isinstance(returns, Mapping):
             check_name(key, "result")

@@ -22,8 +22,9 @@ from mirgen.runtime import cpu
 from mirgen.runtime.launcher import SIZE_QUERY, Launcher
 from mirgen.runtime.variant import Variant
 
-# A correct kernel is usually explained by the first two, so only a wrong one pays for them all.
-_MAX_NUDGES = 64
+# Two nudged runs usually explain a correct kernel. More follow for as long as they help.
+_MAX_NUDGES = 256
+_PATIENCE = 48
 
 Memories = dict[Guarded, np.ndarray]
 
@@ -112,19 +113,22 @@ def _compare_results(
 ) -> None:
     envelopes = {one: Envelope(one.elements(expected[one]), one.dtype) for one in written}
 
-    def unexplained() -> list[Guarded]:
-        return [one for one in written if envelopes[one].outside(one.elements(actual[one])).any()]
+    def count_unexplained() -> dict[Guarded, int]:
+        counts = {one: envelopes[one].outside(one.elements(actual[one])).sum() for one in written}
+        return {one: count for one, count in counts.items() if count}
 
+    unexplained, useless_runs = count_unexplained(), 0
     for nudge in itertools.islice(nudges(), _MAX_NUDGES):
-        written = unexplained()
-        if not written:
-            return
+        if not unexplained or useless_runs == _PATIENCE:
+            break
         nudged = call.run(REFERENCE, nudge)
         if not nudge.used:
             break
-        for one in written:
+        for one in unexplained:
             envelopes[one].widen(one.elements(nudged[one]))
-    for one in unexplained():
+        before, unexplained = unexplained, count_unexplained()
+        useless_runs = useless_runs + 1 if unexplained == before else 0
+    for one in unexplained:
         got, wanted = one.elements(actual[one]), one.elements(expected[one])
         wrong = envelopes[one].outside(got)
         first = np.unravel_index(wrong.argmax(), wrong.shape)

@@ -78,13 +78,13 @@ def _extreme_floats(value: np.ndarray, dtype: DType, rng: np.random.Generator) -
     for row, kind in zip(rows, rng.permutation(len(rows)) % 12, strict=True):
         match kind:
             case 0:
-                row *= 0
+                row[...] *= 0
             case 1:
-                row *= 1 / dtype.largest
+                row[...] *= 1 / dtype.largest
             case 2:
-                row *= dtype.largest / 8
+                row[...] *= dtype.largest / 8
             case 3:
-                row *= np.exp2(rng.uniform(-20, 12, row.size))
+                row[...] *= np.exp2(rng.uniform(-20, 12, row.size))
             case 4:
                 row[...] = np.round(row * 4) / 4  # Ties, for narrower types.
             case 5 | 6 | 7 | 8:

@@ -35,8 +35,8 @@ class Nudge:
 
     def _share(self, error: Array) -> Array:
         self.used = True
-        signs = 1 if self._rng is None else self._rng.choice([-1, 1], error.shape)
-        return np.where(np.isfinite(error), error * (self._strength * signs), 0)
+        shares = 1 if self._rng is None else self._rng.uniform(-1, 1, error.shape)
+        return np.where(np.isfinite(error), error * np.clip(self._strength * shares, -1, 1), 0)
 
     def _sum(self, terms: Array, axis: int) -> Array:
         gains, losses = (
@@ -57,6 +57,6 @@ class Nudge:
 def nudges() -> Iterator[Nudge]:
     """Opposite pairs, the likeliest to explain a difference first."""
     yield from (Nudge(1), Nudge(-1))
-    # A weaker nudge finds the outcomes in which only some roundings flip.
-    for seed, strength in enumerate(itertools.cycle((1, 1 / 2, 1, 1 / 8))):
+    # Strong ones reach the corners. Weak ones find outcomes in which only some roundings flip.
+    for seed, strength in enumerate(itertools.cycle((8, 1 / 4, 1, 1 / 8))):
         yield from (Nudge(strength, seed), Nudge(-strength, seed))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mirgen.codegen.fields import Fields, strided_axes
+from mirgen.codegen.fields import Fields, pointer_type, strided_axes
 from mirgen.codegen.index import Index
 from mirgen.codegen.locals import Local, Locals, merge
 from mirgen.codegen.positions import Coordinate, Position
-from mirgen.codegen.text import stored_type
 from mirgen.language.dims import Shape, ceil_divide, join, product, term_of
 from mirgen.language.graph import Buffer
 
@@ -53,7 +52,7 @@ class Addresses:
         across, along = self._offsets(buffer, coordinates)
         start = self.base(buffer)
         if across:
-            type = f"{'' if buffer in self._written else 'const '}{stored_type(buffer.dtype)}*"
+            type = pointer_type(buffer, buffer in self._written)
             spread = merge(row.spread for row in position.rows)
             code = " + ".join([start, *across])
             start = str(self._locals.scalar(f"{buffer.name}_row", type, code, spread))
@@ -83,11 +82,8 @@ class Addresses:
             if coordinate == Index():
                 continue
             if axis not in strided:
-                term = (
-                    factor(coordinate)
-                    if " - " in str(coordinate) or " + " in str(coordinate)
-                    else str(coordinate)
-                )
+                is_sum = " - " in str(coordinate) or " + " in str(coordinate)
+                term = factor(coordinate) if is_sum else str(coordinate)
             elif self._fields.spans(buffer, axis):
                 term = f"{self._fields.stride(buffer, axis)}.offset<ALIGNED>({coordinate})"
             else:

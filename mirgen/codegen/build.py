@@ -15,15 +15,16 @@ def build_plan(program: Program) -> Plan:
     kernels: list[Kernel] = []
     buffers = list(program.buffers)
     in_place: frozenset[tuple[Buffer, Buffer]] = frozenset()
-    for launch in program.launches:
+    pending = list(reversed(program.launches))
+    while pending:
+        launch = pending.pop()
         if isinstance(launch, TemplateLaunch):
             kernels.append(write_template_kernel(program, launch))
             continue
-        written = write_row_kernel(program, launch)
+        written = write_row_kernel(attrs.evolve(program, buffers=tuple(buffers)), launch)
         if written.races:
-            halves = _defer_stores(launch, written.races, buffers)
-            whole = attrs.evolve(program, buffers=tuple(buffers))
-            kernels += [write_row_kernel(whole, half).kernel for half in halves]
+            # The first half gets a schedule of its own, under which other stores may race.
+            pending += reversed([*_defer_stores(launch, written.races, buffers)])
         else:
             kernels.append(written.kernel)
             in_place = written.in_place
@@ -46,7 +47,7 @@ def _defer_stores(
     second: list[Store] = []
 
     def park(node: Node, name: str) -> Node:
-        buffer = Buffer(f"{name}.{len(first)}", node.dtype, node.shape, "temporary")
+        buffer = Buffer(f"{name}.{len(buffers)}", node.dtype, node.shape, "temporary")
         buffers.append(buffer)
         first.append(Store(buffer, node))
         return Node(len(first), "load", (), node.shape, node.dtype, buffer, node.location)

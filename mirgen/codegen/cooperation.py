@@ -18,10 +18,12 @@ from mirgen.schedule.rows import power_of_two_in, reduces_neighbours
 _MAX_UNROLLED_TERMS = 16
 # Every target gives a block 99 KiB; the rest is left for the reductions.
 _STAGING_BYTES = 80 * 1024
+_PARTIAL_BYTES = 4 * 1024
 # A trip through shared memory and a barrier costs about as much as this many operations a value.
 _STAGING_COST = 8
 # Computing each value twice is still cheaper than that trip.
 _TOLERATED_REPEATS = 2
+_BARRIER = "__syncthreads();"
 
 
 def each(width: int, statement: str) -> str:
@@ -40,6 +42,8 @@ class Cooperation:
         self._threads = threads
         self._schedule = threads.schedule
         self.shared_bytes = 0
+        self._partial_bytes = 0
+        self._partials: dict[str, Local] = {}
         lowering.rules |= dict.fromkeys(REDUCTIONS, self._reduce)
         self._costs: dict[Node, int] = {}
         self._teams: dict[Node, int] = {}
@@ -126,12 +130,18 @@ class Cooperation:
         threads, op, total = self._schedule.threads_per_row, node.op.title(), local.itself
         if threads <= WARP:
             return [f"{total} = reduce_lanes<{op}, {threads}>({total});"]
-        partials = self._locals.new(f"{local.hint}_partials", "")
-        extents = f"[ROWS_PER_BLOCK][{threads // WARP}]"
-        partials.definition = Routine(
-            head=(f"__shared__ __align__(16) {local.type} {partials.itself}{extents};",), waits=True
-        )
-        return [f"{total} = reduce_warps<{op}>({total}, {partials}[threadIdx.y]);"]
+        words = self._schedule.block_threads // WARP * (1 if local.type == "float" else 2)
+        self._partial_bytes += max(16, 4 * words)
+        # Once shared memory runs short, reductions take turns with one array, at a barrier each.
+        shares = self._partial_bytes > _PARTIAL_BYTES
+        if not shares or local.type not in self._partials:
+            partials = self._partials[local.type] = self._locals.new(f"{local.hint}_partials", "")
+            extents = f"[ROWS_PER_BLOCK][{threads // WARP}]"
+            declaration = f"__shared__ __align__(16) {local.type} {partials.itself}{extents};"
+            partials.definition = Routine(head=(declaration,), waits=True)
+        own = f"{self._partials[local.type]}[threadIdx.y]"
+        reduction = f"{total} = reduce_warps<{op}>({total}, {own});"
+        return [_BARRIER, reduction, _BARRIER] if shares else [reduction]
 
     def _accumulate(
         self,
@@ -152,12 +162,10 @@ class Cooperation:
         ]
         if fused:
             update = f"{total} = fmaf({terms[0]}, {terms[1]}, {total});"
+        elif node.op == "sum" and is_float:
+            update = f"{total} += {terms[0]};"
         elif node.op == "sum":
-            update = (
-                f"{total} = Sum::combine({total}, {terms[0]});"
-                if not is_float
-                else f"{total} += {terms[0]};"
-            )
+            update = f"{total} = i64(u64({total}) + {terms[0]});"
         else:
             update = f"{total} = {'max_nan' if is_float else 'max'}({total}, {terms[0]});"
         start = "0" if node.op == "sum" else f"lowest<{local.type}>()"
@@ -176,7 +184,7 @@ class Cooperation:
         size = static_size(node.shape)
         floats = math.ceil(size / WARP) * (WARP + 4)
         needed = 4 * floats * self._schedule.rows_per_block
-        rows = {position.rows for position, _ in fragments}
+        rows = next((position.rows for position, _ in fragments), None)
         if (
             self._costs[node] < _STAGING_COST
             or node.dtype.kind != "float"
@@ -184,8 +192,9 @@ class Cooperation:
             or size == 1
             or self._schedule.slices > 1
             or self.shared_bytes + needed > _STAGING_BYTES
-            or len(rows) != 1
-            or Position(*rows, Index()).spread != UNIFORM
+            or rows is None
+            or any(position.rows != rows for position, _ in fragments)
+            or Position(rows, Index()).spread != UNIFORM
             or self._repeats(node, fragments) <= _TOLERATED_REPEATS
         ):
             return fragments
@@ -198,13 +207,13 @@ class Cooperation:
 
         sweep, width, team = self.cover(node, size)
         index = sweep.chunk // team * width
-        values = self._lowering.fragment(node, Position(*rows, index), width)
+        values = self._lowering.fragment(node, Position(rows, index), width)
         leader = f"{sweep.chunk % team} == 0" if team > 1 else None
         staging = self._locals.new("", "")
         staging.definition = Routine(
             variable=sweep.step,
             body=(guarded([sweep.live, leader], f"store_staged({row}, {index}, {values.array});"),),
-            tail=("__syncthreads();",),
+            tail=(_BARRIER,),
             waits=True,
         )
         # Reading through this name orders the reads after the barrier.

@@ -11,6 +11,8 @@ from mirgen.codegen.text import Namer
 
 # Deeper expressions are split into variables, to keep lines readable.
 _MAX_INLINE_DEPTH = 4
+# What only renames another local adds no text, but printing recurses through it.
+_MAX_ALIAS_DEPTH = 64
 _MAX_WORK = 500_000
 
 
@@ -91,10 +93,9 @@ class Emitter:
                     or bool(TOKEN.fullmatch(definition.code))
                     or (definition.simple and "«" not in definition.code)
                 )
-                shallow = depth.get(local, 0) < _MAX_INLINE_DEPTH
-                if (trivial and not local.named) or (
-                    uses[local] == 1 and shallow and not local.named
-                ):
+                deepest = _MAX_ALIAS_DEPTH if trivial else _MAX_INLINE_DEPTH
+                shallow = depth.get(local, 0) < deepest
+                if (trivial or uses[local] == 1) and shallow and not local.named:
                     inlined.add(local)
             inside = local in inlined
             for code in local.codes():
@@ -269,11 +270,7 @@ class Emitter:
                 return self._reference(self._locals.all[int(token[1])])
             else:
                 text, simple = self._element(self._source(token), token, walk)
-            alone = code[: token.start()].endswith(("(", ", ", "= ", "[")) or token.start() == 0
-            alone &= code[token.end() :].startswith((")", ",", ";", "]")) or token.end() == len(
-                code
-            )
-            return text if simple or alone else f"({text})"
+            return text if simple or _stands_alone(token) else f"({text})"
 
         return TOKEN.sub(replace, code)
 
@@ -302,6 +299,13 @@ class Emitter:
 
 
 _Item = tuple[Local, list["_Item"]]
+
+
+def _stands_alone(token: re.Match[str]) -> bool:
+    """Whether a token is a whole argument, index or right-hand side, and so needs no brackets."""
+    code, start, end = token.string, token.start(), token.end()
+    opens = start == 0 or code.endswith(("(", ", ", " = ", " += ", "["), 0, start)
+    return opens and (end == len(code) or code.startswith((")", ",", ";", "]"), end))
 
 
 def _linear(stride: int, offset: int) -> str:

@@ -68,9 +68,11 @@ def address_field(buffer: Buffer, writes: bool) -> tuple[Field, str]:
         return Field("ids", buffer.name), "Ids"
     if buffer.addressing == "factor":
         return Field("factor", buffer.name), "Factor"
-    return Field(
-        "pointer", buffer.name
-    ), f"{'' if writes else 'const '}{stored_type(buffer.dtype)}*"
+    return Field("pointer", buffer.name), pointer_type(buffer, writes)
+
+
+def pointer_type(buffer: Buffer, writes: bool) -> str:
+    return f"{'' if writes else 'const '}{stored_type(buffer.dtype)}*"
 
 
 def stride_field(buffer: Buffer, axis: int, spans: bool) -> tuple[Field, str]:

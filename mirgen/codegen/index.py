@@ -8,10 +8,10 @@ from functools import cached_property
 
 import attrs
 
-from mirgen.codegen.locals import UNIFORM, Local, Spread, merge
+from mirgen.codegen.locals import UNIFORM, Local, Locals, Spread, merge
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen(slots=False, cache_hash=True)
 class Digits:
     """`base // divisor % modulus`, of a base that is never negative."""
 
@@ -23,12 +23,12 @@ class Digits:
     def size(self) -> int:
         return self.modulus or self.base.high // self.divisor + 1
 
-    @property
+    @cached_property
     def order(self) -> tuple[int, ...]:
         inner = [part for atom, factor in self.base.terms for part in (*atom.order, factor)]
         return (*inner, self.base.offset, -self.divisor, self.modulus or 0)
 
-    @property
+    @cached_property
     def spread(self) -> Spread:
         spread = self.base.spread
         if (spread.lane, 1) not in self.base.terms:
@@ -73,6 +73,13 @@ class Index:
     @cached_property
     def high(self) -> int:
         return self.offset + sum(max(0, factor) * (atom.size - 1) for atom, factor in self.terms)
+
+    @cached_property
+    def length(self) -> int:
+        """How many variables and divisions its code has."""
+        return sum(
+            1 + atom.base.length if isinstance(atom, Digits) else 1 for atom, _ in self.terms
+        )
 
     @cached_property
     def spread(self) -> Spread:
@@ -143,6 +150,16 @@ class Index:
         if self.offset or not parts:
             parts.append(str(self.offset))
         return " + ".join(parts).replace("+ -", "- ")
+
+
+def abbreviate(index: Index, locals: Locals) -> Index:
+    """An equal index over one new variable, whose range and alignment are still known."""
+    varying = Index(index.terms)
+    unit = math.gcd(*(factor for _, factor in index.terms))
+    steps = (varying + -varying.low) // unit
+    variable = locals.scalar("place", "int", str(steps), steps.spread)
+    variable.size = steps.high + 1
+    return Index.of(variable) * unit + index.low
 
 
 def _normalize(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:

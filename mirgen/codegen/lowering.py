@@ -18,7 +18,7 @@ from mirgen.codegen import expressions
 from mirgen.codegen.addressing import Addresses, contiguous_run, guards
 from mirgen.codegen.emit import TooMuchCodeError
 from mirgen.codegen.fields import Fields
-from mirgen.codegen.index import Index
+from mirgen.codegen.index import Index, abbreviate
 from mirgen.codegen.locals import ELEMENT_NUMBER, Formula, Listed, Local, Locals, affine
 from mirgen.codegen.positions import Coordinate, Position, windows
 from mirgen.codegen.text import comment, literal, stored_type, wide_type
@@ -26,7 +26,10 @@ from mirgen.language.dims import Size, static_size, term_of
 from mirgen.language.graph import Buffer, Node, divides_exactly
 from mirgen.language.types import DType, u8
 
-_MAX_LOCALS = 200_000
+# A graph that needs more than this computes its values over and over, so it is refused early.
+_LOCALS_PER_NODE, _SPARE_LOCALS = 8, 15_000
+# Each rearrangement may double an index's code, unless a variable takes its place.
+_LONGEST_INDEX = 16
 _UNIFORM = frozenset({"constant", "scalar", "size"})
 
 Element: TypeAlias = tuple[Local, int]
@@ -63,15 +66,19 @@ class Lowering:
             "encode": self._encode,
         }
         self._names = names
+        self._nodes = 0
         self._fragments: dict[Node, Fragments] = {}
         self._packings: dict[tuple[Local, DType], Local] = {}
 
     def fragment(self, node: Node, position: Position, width: int) -> Local:
         if node.op in _UNIFORM:
             position = Position((), Index())
+        elif position.index.length > _LONGEST_INDEX:
+            position = Position(position.rows, abbreviate(position.index, self.locals))
         fragments = self._fragments.setdefault(node, {})
         if (position, width) not in fragments:
-            if len(self.locals.all) > _MAX_LOCALS:
+            self._nodes = max(self._nodes, node.number)
+            if len(self.locals.all) > _SPARE_LOCALS + _LOCALS_PER_NODE * self._nodes:
                 raise TooMuchCodeError
             name = self._names.get(node)
             hint = name or (node.detail.name if node.op == "load" else node.op)
@@ -194,12 +201,9 @@ class Lowering:
             for source in node.inputs
         ]
         local.definition = expressions.elementwise(node, [operand.each for operand in operands])
-        if (
-            node.op == "cast"
-            and operands[0].type == local.type == "float"
-            and operands[0].width == local.width
-        ):
-            local.unrounded = (operands[0], node.dtype)
+        first = operands[0]
+        if node.op == "cast" and first.type == local.type == "float" and first.width == local.width:
+            local.unrounded = (first, node.dtype)
 
     def _reshape(self, node: Node, position: Position, local: Local) -> None:
         local.definition = Formula(self.fragment(node.inputs[0], position, local.width).each)
@@ -297,9 +301,8 @@ class Lowering:
 
     def _encode(self, node: Node, position: Position, local: Local) -> None:
         format = node.detail
-        if self.narrows(
-            node, position, local, (format.block or node.inputs[0].shape[-1]) // format.per_byte
-        ):
+        block = format.block or node.inputs[0].shape[-1]
+        if self.narrows(node, position, local, block // format.per_byte):
             return
         start = Position(position.rows, position.index * format.per_byte)
         values = self.fragment(node.inputs[0], start, local.width * format.per_byte).array

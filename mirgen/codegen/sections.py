@@ -222,7 +222,8 @@ def padding_section(buffer: Buffer, block_threads: int, fields: Fields) -> Secti
         f"{fields.address(buffer, writes=True)}, {fields.size(matrices)}, {fields.size(rows)}"
     )
     lines = [
-        "const i64 task = (i64(block) * ROWS_PER_BLOCK + threadIdx.y) * THREADS_PER_ROW + threadIdx.x;",
+        "const i64 task = "
+        "(i64(block) * ROWS_PER_BLOCK + threadIdx.y) * THREADS_PER_ROW + threadIdx.x;",
         f"zero_tile_padding<{columns}, ALIGNED>({arguments}, task);",
     ]
     blocks = join("*", is_ragged, ceil_divide(tasks, block_threads))

@@ -21,10 +21,13 @@ from mirgen.codegen.text import CPP_KEYWORDS, identifier, stored_type
 from mirgen.errors import MirgenError
 from mirgen.language.declaration import Declaration
 from mirgen.language.dims import evaluate, spell, term_of
-from mirgen.language.graph import Node, Program, TemplateLaunch
+from mirgen.language.graph import Addressing, Node, Program, TemplateLaunch
+from mirgen.language.parameters import Tensor
 from mirgen.language.types import DType
 
 _MARK = re.compile("\0(\\d+)\0")
+_TEMPLATE_NAMES = frozenset({"signature", "block", "self", "loop", "true", "false", "none"})
+_PARTS: dict[str, Addressing] = {"data": "dense", "scales": "scales", "global_scale": "factor"}
 
 
 @attrs.frozen
@@ -63,13 +66,7 @@ def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
     assert template is not None
     fields = _fields(program, launch)
     declared = fields.declared()
-    names = [text.rsplit(" ", 1)[1] for _, text in declared]
-    for name in names:
-        taken = name in CPP_KEYWORDS | helper_names() or names.count(name) > 1
-        if taken or not name.isascii() or name.isupper():
-            raise declaration.location.error(
-                f"{name!r} cannot name a kernel's parameter; rename it"
-            )
+    _check_names(launch, [text.rsplit(" ", 1)[1] for _, text in declared])
 
     entry = f"{identifier(declaration.name)}_kernel"
     parameters = ",\n".join(f"    {text}" for _, text in declared)
@@ -111,24 +108,31 @@ def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
     )
 
 
+def _check_names(launch: TemplateLaunch, parameters: list[str]) -> None:
+    """The author writes these names, so they cannot be changed to suit C++ or Jinja."""
+    taken = CPP_KEYWORDS | helper_names()
+    clashes = [
+        name
+        for name in parameters
+        if name in taken or parameters.count(name) > 1 or not name.isascii() or name.isupper()
+    ]
+    clashes += [name for name in (*launch.settings, *launch.outputs) if name in _TEMPLATE_NAMES]
+    if clashes:
+        raise launch.declaration.location.error(
+            f"a kernel's template cannot use the name {clashes[0]!r}; rename it"
+        )
+
+
 def _fields(program: Program, launch: TemplateLaunch) -> Fields:
     declaration = launch.declaration
     fields = Fields("", frozenset(), ())
     spanning = program.declaration.spanning_dims(program.settings)
-    for name, buffer in launch.inputs.items():
+    for name, given in launch.inputs.items():
         tensor = declaration.tensors[name.partition(".")[0]]
         hint = name.replace(".", "_")
-        # The declaration alone fixes the parameters, wherever a pipeline got the buffer.
-        if tensor.holds_ids:
-            buffer = attrs.evolve(buffer, addressing="ids")
-        elif name.endswith(".global_scale") or (
-            name == hint and tensor.is_factor(launch.settings, buffer.dtype)
-        ):
-            buffer = attrs.evolve(buffer, addressing="factor")
-        elif not name.endswith(".scales"):
-            buffer = attrs.evolve(buffer, addressing="dense")
+        buffer = attrs.evolve(given, addressing=_addressing(name, tensor, launch))
         fields.add(*address_field(buffer, tensor.mutable), hint, exact=True)
-        if name.endswith(".scales"):
+        if buffer.addressing == "scales":
             fields.add(Field("layout", buffer.name), "ScaleLayout", f"{hint}_layout", exact=True)
         elif buffer.addressing != "factor":
             for axis in strided_axes(buffer):
@@ -143,6 +147,15 @@ def _fields(program: Program, launch: TemplateLaunch) -> Fields:
         if name not in declaration.tensors:
             fields.add(_scalar_field(node), stored_type(node.dtype), name, exact=True)
     return fields
+
+
+def _addressing(name: str, tensor: Tensor, launch: TemplateLaunch) -> Addressing:
+    """The declaration alone fixes the parameters, wherever a pipeline got the buffer."""
+    if "." in name:
+        return _PARTS[name.partition(".")[2]]
+    if tensor.holds_ids:
+        return "ids"
+    return "factor" if tensor.is_factor(launch.settings, launch.settings[name]) else "dense"
 
 
 def _scalar_field(node: Node) -> Field:
@@ -170,7 +183,7 @@ def _render(declaration: Declaration, context: dict[str, Any]) -> str:
         marked = environment.from_string(text).render(context)
     except jinja2.TemplateSyntaxError as error:
         raise MirgenError(f"{path.name}:{error.lineno}: {error.message}") from None
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 (a template may raise anything)
         frames = traceback.walk_tb(error.__traceback__)
         lines = [line for frame, line in frames if frame.f_code.co_filename == "<template>"]
         raise MirgenError(f"{path.name}:{lines[-1] if lines else 1}: {error}") from None

@@ -34,6 +34,8 @@ class Template:
     shared_bytes: Size
     returns: Tensor | Mapping[str, Tensor] | None
     zeroed: bool
+    # The error that `mirgen check` allows in a float, relative to the largest of its row.
+    tolerance: float
 
     @property
     def outputs(self) -> Mapping[str, Tensor]:
@@ -213,7 +215,8 @@ class Declaration:
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
         """Calls the function with an argument for each parameter."""
-        bound = inspect.BoundArguments(inspect.signature(self.function), dict(arguments))  # type: ignore[arg-type]
+        bound = inspect.signature(self.function).bind_partial()
+        bound.arguments.update(arguments)
         return self.function(*bound.args, **bound.kwargs)
 
     def _default(self, name: str) -> Any:

@@ -15,6 +15,7 @@ def subscript(node: Node, keys: tuple[Any, ...]) -> Node:
     """`node[keys]`, where a key that is a Node holds ids."""
     axes = iter(node.shape)
     keys = tuple(_plain(key) for key in _fill_ellipsis(keys, node.shape))
+    keys = tuple(constant(key) if isinstance(key, Extent) else key for key in keys)
     window: list[Size] = []
     walks: list[tuple[int, int]] = []
     kept: list[Size] = []
@@ -24,17 +25,13 @@ def subscript(node: Node, keys: tuple[Any, ...]) -> Node:
             kept.append(1)
             continue
         size = next(axes)
-        if is_int(key) and isinstance(size, Extent):
-            if key < 0:
-                raise mistake(f"cannot count from the end of {size}, which is not static")
-            key = constant(key)
-        if isinstance(key, Node):
-            gathers.append((len(kept), key))
-            key = slice(None)
-        length, walk = _walk(key, size)
+        ids = _ids(key, size)
+        if ids is not None:
+            gathers.append((len(kept), ids))
+        length, walk = _walk(key if ids is None else slice(None), size)
         window.append(length)
         walks.append(walk)
-        kept += [length] if isinstance(key, slice) else []
+        kept += [length] if ids is not None or isinstance(key, slice) else []
     indexed = [place for place, key in enumerate(keys) if isinstance(key, Node) or is_int(key)]
     arrays = [ids for _, ids in gathers if ids.shape]
     if len(arrays) > 1 or (arrays and indexed[-1] - indexed[0] >= len(indexed)):
@@ -43,6 +40,17 @@ def subscript(node: Node, keys: tuple[Any, ...]) -> Node:
     for axis, ids in reversed(gathers):
         node = gather(node, ids, axis)
     return node
+
+
+def _ids(key: Any, size: Size) -> Node | None:
+    """The ids of a key that gathers, as an int does along a run-time axis."""
+    if isinstance(key, Node):
+        return key
+    if not is_int(key) or not isinstance(size, Extent):
+        return None
+    if key < 0:
+        raise mistake(f"cannot count from the end of {size}, which is not static")
+    return constant(key)
 
 
 def gather(table: Node, ids: Node, axis: int = 0) -> Node:

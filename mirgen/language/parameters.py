@@ -84,7 +84,7 @@ class Tensor:
         return len(values) > 1 and not self.mutable and all(value in ID_TYPES for value in values)
 
     def is_factor(self, settings: dict[str, Any], dtype: object) -> bool:
-        """Whether it could be a global scale: one f32, or one for each of any number of matrices."""
+        """Whether it could be a global scale: one f32, or one for each of some matrices."""
         axes = self.axes(settings)
         counts = len(axes) == 1 and isinstance(axes[0], Dim) and not axes[0].static
         return dtype is f32 and not self.mutable and (not axes or counts)

@@ -96,7 +96,7 @@ def _run(
             if declaration.template is not None:
                 return _launch_template(declaration, arguments, settings, sizes)
             return storage.keyed(declaration.run(arguments))
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 (a body may raise anything)
         raise locations.blame(error, declaration.location) from None
     finally:
         state.callers.pop()
@@ -192,10 +192,11 @@ def _launch_template(
                 written.append(held[""])
             if held is None:
                 # A computed argument is stored by a launch of the calling pipeline's.
-                value = storage.read(storage.keep(value, f"{declaration.name}.{name}", "temporary"))
+                kept = storage.keep(value, f"{declaration.name}.{name}", "temporary")
                 state.flush(state.callers[-2])
-                held = storage.buffers_behind(value) or {}
-            values[name] = value._node
+                arguments[name] = storage.read(kept)
+                held = storage.buffers_behind(arguments[name]) or {}
+            values[name] = arguments[name]._node
             inputs |= {name + suffix: buffer for suffix, buffer in held.items()}
     outputs = {}
     for key, tensor in declaration.template.outputs.items():

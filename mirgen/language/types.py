@@ -30,7 +30,8 @@ class DType:
 
     @property
     def largest(self) -> float:
-        return float(ml_dtypes.finfo(self.numpy).max)
+        finfo: Any = ml_dtypes.finfo  # Only some releases annotate it.
+        return float(finfo(self.numpy).max)
 
 
 bf16 = DType("bf16", 16, "float", ml_dtypes.bfloat16)

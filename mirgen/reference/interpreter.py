@@ -76,10 +76,22 @@ class Interpreter:
                         f"{declaration.name} returned shape {value.shape}, "
                         f"but declares {target.shape}"
                     )
-                exact = value.dtype == target.dtype
-                target[...] = value if exact else numerics.convert(value, buffer.dtype)
-        except Exception as error:
+                self._keep(launch, buffer, value)
+            for name, buffer in launch.inputs.items():
+                if name in declaration.tensors and declaration.tensors[name].mutable:
+                    self._keep(launch, buffer, self.arrays[buffer])
+        except Exception as error:  # noqa: BLE001 (a body may raise anything)
             raise locations.blame(error, declaration.location) from None
+
+    def _keep(self, launch: TemplateLaunch, buffer: Buffer, value: Array) -> None:
+        """Stores what a kernel's body made. An observer sees it as a "kernel" node."""
+        template, target = launch.declaration.template, self.arrays[buffer]
+        if self.observer and template and template.tolerance and buffer.dtype.kind == "float":
+            location = launch.declaration.location
+            node = Node(0, "kernel", (), buffer.shape, f32, template.tolerance, location)
+            value = self.observer(node, [], value.astype(np.float32))
+        exact = value.dtype == target.dtype
+        target[...] = value if exact else numerics.convert(value, buffer.dtype)
 
     def _evaluate(self, roots: list[Node]) -> dict[Node, Array]:
         nodes = reachable(roots)

@@ -82,7 +82,7 @@ def reduce(op: str, array: Array, axis: int) -> Array:
         return np.asarray(total).astype(array.dtype)
     top = array.max(axis, keepdims=True)
     has_plus_zero = ((array == 0) & ~np.signbit(array)).any(axis, keepdims=True)
-    return np.where((top == 0) & has_plus_zero, abs(top), top)
+    return np.asarray(np.where((top == 0) & has_plus_zero, abs(top), top))
 
 
 def _in_float64(function: Callable[[Array], Any]) -> Callable[[Array], Array]:
