@@ -11,12 +11,18 @@ from mirgen.emulator import compiler
 from mirgen.runtime.driver import Gpu, gpu_count
 from mirgen.runtime.execution import Emulator
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "formulas")
 
 from support import Backend, CuPyBackend, TorchBackend  # noqa: E402
 
 DEFAULT_BACKENDS = ("reference", "emulator", "cupy")
-GPU_BACKENDS = {"cupy": CuPyBackend, "software": CuPyBackend, "torch": TorchBackend}
+GPU_BACKENDS = ("cupy", "software", "torch")
+CLASSES = {
+    "cupy": CuPyBackend,
+    "software": CuPyBackend,
+    "torch": TorchBackend,
+    "torch_cpu": TorchBackend,
+}
 EMULATED_ARCHS = {"emulator": 800, "emulator900": 900, "emulator1000": 1000}
 
 _gpu_count = functools.cache(gpu_count)
@@ -56,7 +62,8 @@ def backend(request, monkeypatch):
     """Runs a test on DEFAULT_BACKENDS, or on those that its `backends` mark names.
 
     "software" is CuPy with sm_80's conversions, whatever the GPU. "emulator900" and
-    "emulator1000" take the branches for those targets' hardware conversions.
+    "emulator1000" take the branches for those targets' hardware conversions. "torch_cpu" is
+    the reference on PyTorch tensors.
     """
     name = request.param
     if name in EMULATED_ARCHS:
@@ -66,4 +73,4 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(Emulator, "arch", EMULATED_ARCHS[name])
     if name == "software":
         monkeypatch.setattr(Gpu, "options", ("-DSOFTWARE_CVT",))
-    return GPU_BACKENDS.get(name, Backend)(name)
+    return CLASSES.get(name, Backend)(name)

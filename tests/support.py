@@ -23,7 +23,7 @@ def _map(function, value):
         return mg.QuantizedTensor(value.format, *parts, value.layout)
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(_map(function, one) for one in value)
-    return function(value) if hasattr(value, "dtype") and hasattr(value, "__len__") else value
+    return function(value) if hasattr(value, "shape") and not np.isscalar(value) else value
 
 
 def _bytes_behind(array):
@@ -89,12 +89,23 @@ class CuPyBackend(Backend):
         memory = self.cupy.ndarray((size,), np.uint8, array.data - before).get()
         return np.ndarray(array.shape, array.dtype, memory, before, array.strides)
 
+    def overwrite(self, target, values):
+        target.view(np.uint8).set(values.view(np.uint8))
+        self.cupy.cuda.runtime.deviceSynchronize()
+
+    def new_stream(self):
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def on_stream(self, stream):
+        return stream
+
 
 class TorchBackend(Backend):
-    def __init__(self, name, device="cuda"):
+    def __init__(self, name):
         super().__init__(name)
-        self.torch, self.device = pytest.importorskip("torch"), device
-        if device == "cuda" and not self.torch.cuda.is_available():
+        self.torch = pytest.importorskip("torch")
+        self.device = "cpu" if name == "torch_cpu" else "cuda"
+        if self.device == "cuda" and not self.torch.cuda.is_available():
             pytest.skip("this build of PyTorch has no CUDA")
 
     def _upload(self, array, memory, offset):
@@ -102,6 +113,8 @@ class TorchBackend(Backend):
         if not array.size:
             return self.torch.empty(array.shape, dtype=dtype, device=self.device)
         copy = self.torch.from_numpy(memory.copy()).to(self.device).view(dtype)
+        if copy.is_cuda:
+            self.torch.cuda.synchronize()
         strides = [stride // array.itemsize for stride in array.strides]
         return copy.as_strided(array.shape, strides, offset // array.itemsize)
 
@@ -116,6 +129,16 @@ class TorchBackend(Backend):
         strides = [stride * size for stride in array.stride()]
         offset = array.storage_offset() * size
         return np.ndarray(array.shape, dtype, memory.numpy().copy(), offset, strides)
+
+    def overwrite(self, target, values):
+        target.copy_(self.put(values))
+        self.torch.cuda.synchronize()
+
+    def new_stream(self):
+        return self.torch.cuda.Stream()
+
+    def on_stream(self, stream):
+        return self.torch.cuda.stream(stream)
 
 
 def normal(*shape, dtype=bf16, seed=0):
