@@ -6,6 +6,7 @@
 
 namespace mirgen_emulator {
 
+constexpr int MAX_THREADS = 1024;
 constexpr int POISON = 0xFF;  // NaN in every float type that has one, and -1 as an integer
 
 struct Region {
@@ -26,10 +27,34 @@ struct Launch {
   Size array_count;
 };
 
+// Swizzling XORs the index of a 16-byte piece with that of its 128 bytes of shared memory.
+inline unsigned swizzle(unsigned offset, unsigned span) {
+  return offset ^ (offset / 128 % (span / 16)) * 16;
+}
+
+// threads.cpp
+int running_thread();
+void yield_until_phase_ends(const void* barrier, unsigned parity, int line);
+// Once the whole warp has arrived, calls `act` a single time, with every lane's `operands`.
+using WarpAction = void (*)(const void* const* operands);
+void act_as_warp(const char* operation, const void* operands, WarpAction act);
+
+// copies.cpp
+void forget_copies(int thread_count);
+bool poll_phase(const void* barrier, unsigned parity);
+void describe_mbarrier(const void* barrier, char* text, Size size);
+
+// products.cpp
+void forget_products(int thread_count);
+
 // memory.cpp
 void map_memory(const Launch& launch);
 void poison_shared_memory();
 void enter_thread(Region stack);
+void check_access(const void* pointer, Size size, bool write);
+void check_multiple(const char* what, uintptr_t value, unsigned factor);
+// The inverse of shared_offset. All `size` bytes must exist.
+unsigned char* shared_pointer(unsigned offset, Size size);
 
 // signals.cpp
 void catch_signals();

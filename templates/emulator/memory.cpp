@@ -13,6 +13,7 @@ namespace mirgen_emulator {
 namespace {
 
 constexpr int MAX_SEGMENTS = 16;
+constexpr unsigned RESERVED_SHARED_BYTES = 1024;
 constexpr Size MAX_ACCESSES_WITHOUT_WAITING = Size(1) << 28;
 
 // Far larger than any GPU's, so that an overrun still lands in it and can be called by its name.
@@ -95,6 +96,11 @@ inline void check(const void* pointer, Size size, bool write) {
   if (!allowed && size) refuse(address, size, write);
 }
 
+// As on a GPU, dynamic shared memory follows the static, and is aligned to no more than 16 bytes.
+unsigned dynamic_shared_offset() {
+  return RESERVED_SHARED_BYTES + (static_shared.end - static_shared.begin + 15) / 16 * 16;
+}
+
 void poison(const Region& region) {
   Size size = region.end - region.begin;
   if (size) memset(reinterpret_cast<void*>(region.begin), POISON, size);
@@ -127,6 +133,32 @@ void enter_thread(Region thread_stack) {
 }
 
 unsigned char* dynamic_shared_memory() { return dynamic_shared_bytes; }
+
+void check_access(const void* pointer, Size size, bool write) { check(pointer, size, write); }
+
+void check_multiple(const char* what, uintptr_t value, unsigned factor) {
+  if (value % factor) fail("%s is %#zx, which is not a multiple of %u", what, value, factor);
+}
+
+unsigned shared_offset(const void* pointer) {
+  uintptr_t address = uintptr_t(pointer);
+  if (address - dynamic_shared.begin < sizeof dynamic_shared_bytes) {
+    return dynamic_shared_offset() + (address - dynamic_shared.begin);
+  }
+  if (!static_shared.holds(address, 1)) fail("takes %#zx for an address in shared memory", address);
+  return RESERVED_SHARED_BYTES + (address - static_shared.begin);
+}
+
+unsigned char* shared_pointer(unsigned offset, Size size) {
+  bool is_dynamic = offset >= dynamic_shared_offset();
+  const Region& region = is_dynamic ? dynamic_shared : static_shared;
+  uintptr_t address =
+      region.begin + offset - (is_dynamic ? dynamic_shared_offset() : RESERVED_SHARED_BYTES);
+  if (!region.holds(address, size)) {
+    fail("uses %zu bytes at shared address %#x, outside shared memory", size, offset);
+  }
+  return reinterpret_cast<unsigned char*>(address);
+}
 
 #pragma GCC visibility push(default)
 extern "C" {

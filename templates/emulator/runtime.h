@@ -19,12 +19,39 @@ extern Position position;  // of the running thread
 
 void read_parameter(int index, void* value, Size size);
 unsigned char* dynamic_shared_memory();
+unsigned shared_offset(const void* pointer);
 void wait_for_block(int line);
+void wait_for_team(int id, int count, int line);
 
 // Waits until every lane of `mask` has deposited `size` bytes for the same `operation`, then fills
 // `all` with the 32 deposits. A lane outside the mask reads as 0xFF bytes.
 void exchange_bytes(const char* operation, unsigned mask, const void* deposit, void* all,
                     Size size);
+
+// copies.cpp
+struct TensorLayout {
+  unsigned long long address, row_bytes, rows, matrices, row_stride, matrix_stride;
+  unsigned long long box_bytes, box_rows;
+};
+void start_copy(void* target, const void* source, bool live);
+void commit_copy_group();
+void finish_copy_groups(int pending);
+void start_bulk_copy(void* target, const void* source, int bytes, const void* barrier);
+void start_box_copy(void* target, const void* map, int matrix, int row, int byte,
+                    const void* barrier);
+void init_mbarrier(const void* barrier, int arrivals);
+void arrive(const void* barrier, int expected_bytes);
+void arrive_after_copies(const void* barrier);
+void wait_for_phase(const void* barrier, unsigned parity, int line);
+
+// products.cpp
+enum class Element { bf16, f16 };
+void ldmatrix(unsigned* pairs, const void* row);
+void mma(Element element, float* sums, const unsigned* a, unsigned b0, unsigned b1);
+void start_wgmma(Element element, float* sums, int columns, const unsigned* a,
+                 unsigned long long descriptor);
+void commit_wgmma_group();
+void finish_wgmma_groups(int pending);
 
 }  // namespace mirgen_emulator
 #pragma GCC visibility pop

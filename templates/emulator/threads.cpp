@@ -17,11 +17,11 @@ Position position;
 
 namespace {
 
-constexpr int MAX_THREADS = 1024;
+constexpr int NAMED_BARRIERS = 16;
 constexpr Size STACK_BYTES = 640 << 10;  // a GPU thread has at most 512 KiB of local memory
 constexpr Size GUARD_BYTES = 64 << 10;
 
-enum class State { ready, at_exchange, at_barrier, exited };
+enum class State { ready, at_exchange, at_barrier, at_team, at_phase, exited };
 
 struct Exchange {
   const char* operation;
@@ -29,12 +29,16 @@ struct Exchange {
   const void* deposit;
   void* all;
   Size size;
+  WarpAction act;  // if set, it takes the place of filling `all`
 };
 
 struct Thread {
   uint3 index;
   State state;
   int barrier_line;
+  int team;
+  const void* mbarrier;
+  unsigned parity;
   Exchange exchange;
   Region stack;
   jmp_buf* next;  // `start` or `paused`
@@ -46,7 +50,8 @@ int thread_count;
 Thread* running;
 const Launch* launch;
 jmp_buf scheduler, failed;
-char error[512];
+char error[2048];
+struct { int expected, arrived; } teams[NAMED_BARRIERS];
 
 void focus(Thread& thread) {
   running = &thread;
@@ -92,24 +97,52 @@ void suspend(State state) {
   if (!_setjmp(running->paused)) _longjmp(scheduler, 1);
 }
 
+struct Description { char text[192]; };
+
+Description describe(const Thread& thread) {
+  Description result{"has exited"};
+  auto& text = result.text;
+  if (thread.state == State::at_barrier) {
+    snprintf(text, sizeof text, "waits at the __syncthreads on line %d", thread.barrier_line);
+  } else if (thread.state == State::at_exchange) {
+    snprintf(text, sizeof text, "waits at %s with mask 0x%08x", thread.exchange.operation,
+             thread.exchange.mask);
+  } else if (thread.state == State::at_team) {
+    snprintf(text, sizeof text, "waits on line %d at barrier %d, which has %d of %d threads",
+             thread.barrier_line, thread.team, teams[thread.team].arrived,
+             teams[thread.team].expected);
+  } else if (thread.state == State::at_phase) {
+    int length = snprintf(text, sizeof text, "waits on line %d for parity %u of ",
+                          thread.barrier_line, thread.parity);
+    describe_mbarrier(thread.mbarrier, text + length, sizeof text - length);
+  }
+  return result;
+}
+
 [[noreturn]] void fail_to_meet(Thread& waiter, const Thread& absent) {
-  char places[2][96];
-  const Thread* both[] = {&waiter, &absent};
-  for (int i = 0; i < 2; ++i) {
-    const Thread& thread = *both[i];
-    if (thread.state == State::at_barrier) {
-      snprintf(places[i], sizeof places[i], "waits at the __syncthreads on line %d",
-               thread.barrier_line);
-    } else if (thread.state == State::at_exchange) {
-      snprintf(places[i], sizeof places[i], "waits at %s with mask 0x%08x",
-               thread.exchange.operation, thread.exchange.mask);
-    } else {
-      strcpy(places[i], "has exited");
-    }
+  focus(waiter);
+  fail("%s, but thread (%u, %u, %u) %s", describe(waiter).text, absent.index.x, absent.index.y,
+       absent.index.z, describe(absent).text);
+}
+
+[[noreturn]] void fail_in_deadlock(Thread& waiter) {
+  char text[sizeof error];
+  Size length = 0;
+  for (int first = 0, end; first < thread_count && length < sizeof text; first = end) {
+    const Description shared = describe(threads[first]);
+    end = first + 1;
+    while (end < thread_count && !strcmp(describe(threads[end]).text, shared.text)) ++end;
+    length += snprintf(text + length, sizeof text - length, "\n  each of threads %d to %d %s",
+                       first, end - 1, shared.text);
   }
   focus(waiter);
-  fail("%s, but thread (%u, %u, %u) %s", places[0], absent.index.x, absent.index.y, absent.index.z,
-       places[1]);
+  fail("deadlock:%s", text);
+}
+
+// Whether it can go on while the rest of its warp waits.
+bool may_go_on(const Thread& thread) {
+  return thread.state == State::ready || thread.state == State::at_team ||
+         thread.state == State::at_phase;
 }
 
 struct Warp {
@@ -122,14 +155,25 @@ struct Warp {
       if (!(exchange.mask >> lane & 1)) continue;
       const Exchange& other = lanes[lane].exchange;
       if (lanes[lane].state != State::at_exchange || other.mask != exchange.mask ||
-          other.size != exchange.size || strcmp(other.operation, exchange.operation)) {
+          other.size != exchange.size ||
+          (other.operation != exchange.operation && strcmp(other.operation, exchange.operation))) {
         return &lanes[lane];
       }
     }
     return nullptr;
   }
 
+  void act(WarpAction action) const {
+    const void* operands[WARP_SIZE];
+    for (int lane = 0; lane < WARP_SIZE; ++lane) {
+      operands[lane] = lanes[lane].exchange.deposit;
+      lanes[lane].state = State::ready;
+    }
+    action(operands);
+  }
+
   void complete(const Exchange& exchange) const {
+    if (exchange.act) return act(exchange.act);
     char all[WARP_SIZE * MAX_EXCHANGE_BYTES];
     memset(all, POISON, WARP_SIZE * exchange.size);
     for (int lane = 0; lane < size; ++lane) {
@@ -143,7 +187,7 @@ struct Warp {
     }
   }
 
-  // Returns false when no lane waits at an exchange.
+  // Returns false when no exchange is ready.
   bool complete_one_exchange() const {
     Thread* stuck = nullptr;
     for (Thread* thread = lanes; thread < lanes + size; ++thread) {
@@ -154,8 +198,11 @@ struct Warp {
       }
       if (!stuck) stuck = thread;
     }
-    if (stuck) fail_to_meet(*stuck, *find_absent(stuck->exchange));
-    return false;
+    if (!stuck) return false;
+    for (Thread* thread = lanes; thread < lanes + size; ++thread) {
+      if (may_go_on(*thread)) return false;
+    }
+    fail_to_meet(*stuck, *find_absent(stuck->exchange));
   }
 
   // Until every lane has exited or waits at a barrier.
@@ -168,6 +215,22 @@ struct Warp {
     } while (complete_one_exchange());
   }
 };
+
+// Returns false when every thread has exited or waits at a __syncthreads.
+bool wake_waiters() {
+  bool any_ready = false;
+  Thread* waiter = nullptr;
+  for (Thread* thread = threads; thread < threads + thread_count; ++thread) {
+    if (thread->state == State::at_phase) {
+      focus(*thread);
+      if (poll_phase(thread->mbarrier, thread->parity)) thread->state = State::ready;
+    }
+    any_ready |= thread->state == State::ready;
+    if (!waiter && may_go_on(*thread)) waiter = thread;
+  }
+  if (waiter && !any_ready) fail_in_deadlock(*waiter);
+  return any_ready;
+}
 
 // Returns false when every thread has exited.
 bool complete_barrier() {
@@ -186,6 +249,9 @@ bool complete_barrier() {
 
 void run_block(bool backward) {
   poison_shared_memory();
+  forget_copies(thread_count);
+  forget_products(thread_count);
+  memset(teams, 0, sizeof teams);
   for (Thread* thread = threads; thread < threads + thread_count; ++thread) {
     thread->state = State::ready;
     thread->next = &thread->start;
@@ -198,7 +264,7 @@ void run_block(bool backward) {
       Warp{threads + first, left < WARP_SIZE ? left : WARP_SIZE}.run(backward);
     }
     backward = !backward;
-  } while (complete_barrier());
+  } while (wake_waiters() || complete_barrier());
 }
 
 Size volume(uint3 size) { return Size(size.x) * size.y * size.z; }
@@ -246,12 +312,47 @@ void wait_for_block(int line) {
   suspend(State::at_barrier);
 }
 
+int running_thread() { return running - threads; }
+
+void wait_for_team(int id, int count, int line) {
+  if (id < 1 || id >= NAMED_BARRIERS) fail("names barrier %d, which is not from 1 to 15", id);
+  check_multiple("a barrier's count of threads", count, WARP_SIZE);
+  auto& team = teams[id];
+  if (team.arrived && team.expected != count) {
+    fail("expects %d threads at barrier %d, where others expect %d", count, id, team.expected);
+  }
+  team.expected = count;
+  running->team = id;
+  running->barrier_line = line;
+  if (++team.arrived != count) return suspend(State::at_team);
+  team.arrived = 0;
+  for (Thread* thread = threads; thread < threads + thread_count; ++thread) {
+    if (thread->state == State::at_team && thread->team == id) thread->state = State::ready;
+  }
+  suspend(State::ready);
+}
+
+void yield_until_phase_ends(const void* barrier, unsigned parity, int line) {
+  running->mbarrier = barrier;
+  running->parity = parity;
+  running->barrier_line = line;
+  suspend(State::at_phase);
+}
+
+void act_as_warp(const char* operation, const void* operands, WarpAction act) {
+  if ((running_thread() | (WARP_SIZE - 1)) >= thread_count) {
+    fail("calls %s in a warp of fewer than 32 threads", operation);
+  }
+  running->exchange = {operation, ~0u, operands, nullptr, 0, act};
+  suspend(State::at_exchange);
+}
+
 void exchange_bytes(const char* operation, unsigned mask, const void* deposit, void* all,
                     Size size) {
   if (!(mask >> (running - threads) % WARP_SIZE & 1)) {
     fail("calls %s with mask 0x%08x, which leaves its own lane out", operation, mask);
   }
-  running->exchange = {operation, mask, deposit, all, size};
+  running->exchange = {operation, mask, deposit, all, size, nullptr};
   suspend(State::at_exchange);
 }
 

@@ -1,0 +1,60 @@
+// The wrappers of device/hopper_instructions.cuh and device/wgmma.cuh.j2, for the host.
+#pragma once
+#include "builtins.h"
+
+// Here the host fills it with a mirgen_emulator::TensorLayout.
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+inline void barrier_init(unsigned long long* barrier, int arrivals) {
+  mirgen_emulator::init_mbarrier(barrier, arrivals);
+}
+
+inline void barrier_arrive(unsigned long long* barrier) { mirgen_emulator::arrive(barrier, 0); }
+
+inline void barrier_arrive_expecting(unsigned long long* barrier, int bytes) {
+  mirgen_emulator::arrive(barrier, bytes);
+}
+
+inline void barrier_arrive_after_copies(unsigned long long* barrier) {
+  mirgen_emulator::arrive_after_copies(barrier);
+}
+
+inline void barrier_wait(unsigned long long* barrier, unsigned parity,
+                         int line = __builtin_LINE()) {
+  mirgen_emulator::wait_for_phase(barrier, parity, line);
+}
+
+inline void copy_bulk(void* target, const void* source, int bytes, unsigned long long* barrier) {
+  mirgen_emulator::start_bulk_copy(target, source, bytes, barrier);
+}
+
+inline void copy_box(void* target, const TensorMap* map, int matrix, int row, int byte,
+                     unsigned long long* barrier) {
+  mirgen_emulator::start_box_copy(target, map, matrix, row, byte, barrier);
+}
+
+#define MIRGEN_WGMMA(type)                                                                 \
+  template <int COUNT>                                                                     \
+  void wgmma_##type(float (&sums)[COUNT], const unsigned (&a)[4], unsigned long long b) {  \
+    static_assert(COUNT % 4 == 0 && COUNT <= 128, "N is a multiple of 8, up to 256");      \
+    mirgen_emulator::start_wgmma(mirgen_emulator::Element::type, sums, 2 * COUNT, a, b);   \
+  }
+MIRGEN_WGMMA(bf16)
+MIRGEN_WGMMA(f16)
+
+inline void wgmma_commit() { mirgen_emulator::commit_wgmma_group(); }
+
+template <int PENDING> void wgmma_wait() {
+  static_assert(PENDING >= 0);
+  mirgen_emulator::finish_wgmma_groups(PENDING);
+}
+
+inline void fence_async_proxy() {}
+inline void wgmma_fence() {}
+inline void pin(float&) {}
+
+template <int REGISTERS, bool MORE> void set_registers() {
+  static_assert(REGISTERS % 8 == 0 && REGISTERS >= 24 && REGISTERS <= 256);
+}
