@@ -1,5 +1,6 @@
 """Makes sure that what is timed is the right result."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from benchmarks.peers import formats
 
 # A peer rounds at other points, which moves some FP4 codes by a step.
 PEER_TOLERANCE = 0.08
+PRODUCT_TOLERANCE = 3e-3
+LAYER_TOLERANCE = 1e-2
 
 
 class WrongResultError(Exception):
@@ -23,6 +26,11 @@ def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float
     error = float((actual.double() - expected).norm() / expected.norm())
     if not error <= tolerance:
         raise WrongResultError(f"relative error {error:.2g}, above {tolerance:g}")
+
+
+def sample_rows(rows: int, count: int) -> list[int]:
+    """At most `count` rows, evenly spread, with the last among them."""
+    return list(range(rows - 1, -1, -math.ceil(rows / count)))
 
 
 def values(result: Any, rows: Any = slice(None)) -> torch.Tensor:

@@ -1,8 +1,11 @@
 """Random operands on the GPU."""
 
+from typing import Any
+
 import torch
 
 import mirgen as mg
+from mirgen import ops
 
 DEVICE = "cuda"
 # Values of up to ten standard deviations fit NVFP4's range.
@@ -23,6 +26,23 @@ def integers(count: int, below: int) -> torch.Tensor:
 
 def permutation(count: int) -> torch.Tensor:
     return torch.randperm(count, dtype=torch.int32, device=DEVICE)
+
+
+def weights(*shape: int, format: mg.Format | None = None) -> Any:
+    """A matrix, or with three axes a bank, whose products are about as large as their inputs."""
+    std = shape[-1] ** -0.5
+    values = normal(*shape, std=std)
+    if format is None:
+        return values
+    bank = len(shape) == 3
+    # Unequal, so that a check notices the wrong matrix's.
+    spread = torch.linspace(1, 2, shape[0] if bank else 1, device=DEVICE)
+    global_scale = GLOBAL_SCALE * std * spread if format.global_scale else None
+    return ops.quantize(values, format, global_scale, bank=bank)
+
+
+def in_bf16(weight: Any) -> torch.Tensor:
+    return ops.dequantize(weight) if isinstance(weight, mg.QuantizedTensor) else weight
 
 
 def stored_bytes(values: int, format: mg.Format | None = None) -> int:

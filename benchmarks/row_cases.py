@@ -9,7 +9,7 @@ import torch
 
 import mirgen as mg
 from benchmarks.cases import Case, Contender, Target, Trial
-from benchmarks.checking import PEER_TOLERANCE, require_close, values
+from benchmarks.checking import PEER_TOLERANCE, require_close, sample_rows, values
 from benchmarks.peers import formats, installed
 from benchmarks.peers.compiling import compiled
 
@@ -65,8 +65,7 @@ class _Turns:
         self._operator = operator
         self._arguments = [operator.make_arguments() for _ in range(turns)]
         first = self._arguments[-1][operator.per_row[0]]
-        count = min(max(_SAMPLED_VALUES // first[0].numel(), 1), len(first), 64)
-        self._rows = torch.linspace(len(first) - 1, 0, count, device=first.device).long()
+        self._rows = sample_rows(len(first), min(max(_SAMPLED_VALUES // first[0].numel(), 1), 61))
 
     def trial(self, function: Callable[..., Any], tolerance: float) -> Trial:
         arguments = [

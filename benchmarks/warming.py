@@ -48,7 +48,10 @@ def warm_caches(selection: Selection) -> dict[Job, str]:
         feeders = [
             threads.submit(_feed, selection, pending, compiled, failures) for _ in range(workers)
         ]
-        # Even from a warm cache torch.compile takes a while to load, so start on that meanwhile.
+        # Importing the peers takes a while, and so does loading from a warm cache: start meanwhile.
+        for position, contender in enumerate(select_tables(selection)[0].cases[0].contenders):
+            if contender.is_peer:
+                _call_once(selection, Job(0, 0, position))
         while not all(feeder.done() for feeder in feeders):
             with suppress(Empty):
                 _call_once(selection, compiled.get(timeout=0.1))
@@ -83,6 +86,8 @@ def _feed(
                 failures[job] = failure
                 break
             compiled.put(job)
+        ours.close()
+        worker.join(timeout=2)
         worker.kill()
         worker.join()
 
@@ -100,8 +105,9 @@ def _ask(worker: Connection, job: Job) -> str | None:
 
 def _work(selection: Selection, parent: Connection) -> None:
     torch.set_num_threads(1)
-    while True:
-        parent.send(_call_once(selection, parent.recv()))
+    with suppress(EOFError):
+        while True:
+            parent.send(_call_once(selection, parent.recv()))
 
 
 def _call_once(selection: Selection, job: Job) -> str | None:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.peers.formats import Quantized, Quantizers, decode, tile, to_fp8_group128
+from benchmarks.peers.moe_formulas import swiglu, weighted_sum
 
 EPS = 1e-6
 SOFT_CAP = 30.0
@@ -49,11 +50,6 @@ def add_rms_norm_nvfp4(
     return rms_norm_nvfp4(to, residual.add_(x), weight, global_scale)
 
 
-def swiglu(x: Tensor) -> Tensor:
-    gate, up = x.float().chunk(2, -1)
-    return (functional.silu(gate) * up).bfloat16()
-
-
 def swiglu_nvfp4(to: Quantizers, x: Tensor, global_scale: Tensor) -> Quantized:
     return _tiled_nvfp4(to, swiglu(x), global_scale)
 
@@ -90,11 +86,8 @@ def combine_add_rms_norm(
     expert_outputs: Tensor, routing: Tensor, shared: Tensor, shared_gate: Tensor,
     residual: Tensor, weight: Tensor,
 ) -> Tensor:  # fmt: skip
-    # Written out, the sum joins the norm's kernel; as a reduction it would be one of its own.
-    routed = torch.sigmoid(shared_gate.float()) * shared
-    for slot in range(routing.shape[1]):
-        routed = routed + expert_outputs[:, slot] * routing[:, slot, None]
-    return (_normalize(residual.add_(routed)) * weight).bfloat16()
+    update = weighted_sum(expert_outputs, routing) + torch.sigmoid(shared_gate.float()) * shared
+    return (_normalize(residual.add_(update)) * weight).bfloat16()
 
 
 def ada_layer_norm_nvfp4(
