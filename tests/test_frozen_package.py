@@ -1,0 +1,43 @@
+"""Packages that users have generated must keep working.
+
+data/format_1 is one of them, and is never edited, formatted or generated again. If a test here
+fails, the fault is in mirgen. A new format gets a new folder beside it.
+"""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from spec_texts import import_package, snapshot
+
+import mirgen as mg
+from mirgen.checking import devices
+from mirgen.checking.cases import check_variant
+from mirgen.packages.loader import Package
+
+FOLDER = Path(__file__).parent / "data/format_1"
+DIGEST = "f3b4e230293de76f0c5ded4cb5e4db578cb1744e1342482f66ed64c9569a5e0e"
+
+
+def test_it_is_still_frozen():
+    contents = b"".join(text for _, text in sorted(snapshot(FOLDER).items()))
+    assert hashlib.sha256(contents).hexdigest() == DIGEST
+
+
+def test_its_launchers_serve_an_unlisted_size():
+    module = import_package(FOLDER)
+    x = np.ones((1, 3), np.float32)
+    assert module.two_steps(x).tolist() == [[3, 1, 1]]
+    assert mg.workspace_bytes(module.two_steps, x) > 0
+
+
+@pytest.mark.backends("emulator", "cupy")
+@pytest.mark.parametrize("name", ["look_up", "two_steps"])
+def test_its_stored_kernels_agree_with_the_reference(backend, name):
+    launcher = Package(FOLDER).launcher(name)
+    [variant] = launcher.listed_variants
+    stored = snapshot(FOLDER / "kernels").values()
+    assert all(kernel.source.encode() in stored for kernel in variant.plan.kernels)
+    device = devices.EMULATOR if backend.name == "emulator" else devices.Gpu()
+    assert check_variant(launcher, variant, device, 0) > 0

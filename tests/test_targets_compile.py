@@ -1,0 +1,46 @@
+import pytest
+from cuda.bindings import nvrtc
+
+from mirgen.cli.selection import launchers_in, pick_variant
+from mirgen.runtime.nvrtc import FIXED_OPTIONS, compile_cubin
+from mirgen.runtime.targets import TARGETS
+
+VARIANTS = [variant for launcher in launchers_in(None) for variant in launcher.listed_variants]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.label)
+def test_a_stock_variant_stays_in_registers(variant, target):
+    for kernel in variant.plan.kernels:
+        resources = compile_cubin(kernel.source, target).resources
+        assert kernel.entry in resources
+        for entry, used in resources.items():
+            assert (used.spill_bytes, used.stack_bytes) == (0, 0), entry
+
+
+def ptx_of(source, target):
+    options = [option.encode() for option in (f"-arch={target}", *FIXED_OPTIONS)]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    assert not status
+    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+    nvrtc.nvrtcGetPTX(program, ptx)
+    nvrtc.nvrtcDestroyProgram(program)
+    return ptx.decode()
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize(
+    ("words", "instruction", "first_capability"),
+    [
+        ("quantize format=mxfp8", "cvt.rn.satfinite.e4m3x2.f32", 89),
+        ("quantize format=mxfp4", "cvt.rn.satfinite.e2m1x2.f32", 100),
+        ("dequantize q=mxfp8", "cvt.rn.f16x2.e4m3x2", 89),
+        ("dequantize q=mxfp4", "cvt.rn.f16x2.e2m1x2", 100),
+    ],
+)
+def test_conversions_use_the_hardware_where_there_is_some(
+    words, instruction, first_capability, target
+):
+    [kernel] = pick_variant(words.split())[1].plan.kernels
+    assert (instruction in ptx_of(kernel.source, target)) == (target.capability >= first_capability)
