@@ -9,6 +9,7 @@ from support import assert_same, bf16, f16, f32, normal, spaced
 
 import mirgen as mg
 from mirgen import ops
+from mirgen.specs.norms import rms_inverse
 
 X, WEIGHT = normal(4, 160), normal(160)
 BANK = formulas.quantize(normal(2, 100, 160), mg.nvfp4, np.array([1, 2], f32))
@@ -179,8 +180,6 @@ def test_a_bad_selection(rank, options, message):
 
 
 def test_arguments_that_do_not_fit_the_signature():
-    from mirgen.specs.norms import rms_inverse
-
     assert refusal(rms_inverse) == "rms_inverse: missing a required argument: 'x'"
     assert "unexpected keyword argument 'epsilon'" in refusal(rms_inverse, X, epsilon=1.0)
 

@@ -106,14 +106,14 @@ def test_many_threads_share_one_plan(backend):
 
 def test_plans_for_old_row_counts_are_dropped(monkeypatch):
     monkeypatch.setattr("mirgen.runtime.launcher._MAX_CALLS", 4)
-    twice = mg.operator(x=mg.Tensor(mg.bf16, rows, 160))(both_halves)
+
+    @mg.operator(x=mg.Tensor(mg.bf16, rows, 160))
+    def twice(x):
+        return x + x
+
     for count in [*range(8), 0]:
         assert_same(twice(X[:count]), X[:count].astype(f32) * 2)
     assert len(twice._launcher._calls) == 4
-
-
-def both_halves(x):
-    return x + x
 
 
 @with_torch

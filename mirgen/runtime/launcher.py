@@ -14,6 +14,7 @@ from mirgen.language.declaration import Declaration, Settings
 from mirgen.language.parameters import Scalar, Tensor
 from mirgen.runtime.call import Call
 from mirgen.runtime.operands import ForeignArrayError, adopted, flatten
+from mirgen.runtime.packing import picker
 from mirgen.runtime.variant import Variant, variant_key
 
 # A server sees every token count in time, so plans are dropped oldest first.
@@ -33,9 +34,11 @@ class Launcher:
         self.declaration = declaration
         self._names = tuple(declaration.signature.parameters)
         # Choices and dims shape the plan by their values; tensors and scalars take slots.
-        self._takes_slots = tuple(
+        takes_slots = [
             isinstance(declaration.parameters.get(name), Tensor | Scalar) for name in self._names
-        )
+        ]
+        self._operands = picker([place for place, takes in enumerate(takes_slots) if takes])
+        self._choices = picker([place for place, takes in enumerate(takes_slots) if not takes])
         self._stored = stored or {}
         self._results = results
         self._variants: dict[Hashable, Variant] = {}
@@ -70,24 +73,21 @@ class Launcher:
             ) from None
 
     def _launch(self, arguments: tuple[Any, ...], out: Any, stream: Any, workspace: Any) -> Any:
-        key: list[Any] = []
+        choices = self._choices(arguments)
+        # With their types, since True equals 1.
+        key = [*choices, *map(type, choices)] if choices else []
         numbers: list[Any] = []
         leaves: list[Any] = []
         try:
-            for takes_slots, value in zip(self._takes_slots, arguments, strict=True):
-                if takes_slots:
-                    flatten(value, key, numbers, leaves)
-                else:
-                    key.append((type(value), value))
+            flatten(self._operands(arguments), key, numbers, leaves, False)
             if isinstance(out, tuple):
                 key.append(len(out))
-                for one in out:
-                    flatten(one, key, numbers, leaves, True)
-            elif out is not None:
                 flatten(out, key, numbers, leaves, True)
+            elif out is not None:
+                flatten((out,), key, numbers, leaves, True)
             if workspace is not None:
                 key.append("workspace")
-                flatten(workspace, key, numbers, leaves)
+                flatten((workspace,), key, numbers, leaves, False)
             call = self._calls.get(tuple(key))
         except ForeignArrayError:
             known = self._adopted(arguments)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import NoneType
 from typing import Any
 
@@ -44,34 +44,34 @@ class ForeignArrayError(Exception):
 
 
 def flatten(
-    value: Any, key: list[Any], numbers: list[Any], leaves: list[Any], is_out: bool = False
+    values: Iterable[Any], key: list[Any], numbers: list[Any], leaves: list[Any], is_out: bool
 ) -> None:
     """Appends what shapes a plan to `key`, and per slot an address or number, and the object."""
+    traits: Any
     number: float
-    kind = type(value)
-    library = library_of(kind)
-    if library is not None:
-        traits, number = library.read(value)
-    elif kind is float or kind is int:
-        traits, number = kind, value
-    elif isinstance(value, QuantizedTensor):
-        key.append((value._format, value._layout, value._bank))
-        flatten(value._data, key, numbers, leaves)
-        flatten(value._scales, key, numbers, leaves)
-        flatten(value._scale_target if is_out else value._global_scale, key, numbers, leaves)
-        return
-    elif value is None or kind is str:
-        traits, number = value, 0
-    elif is_number(value):
-        number = int(value) if is_int(value) else float(value)
-        traits = type(number)
-    elif hasattr(kind, "__dlpack_device__"):
-        raise ForeignArrayError
-    else:
-        traits, number = kind, 0
-    key.append(traits)
-    numbers.append(number)
-    leaves.append(value)
+    for value in values:
+        kind = type(value)
+        if kind is float or kind is int:
+            traits, number = kind, value
+        elif library := library_of(kind):
+            traits, number = library.read(value)
+        elif value is None or kind is str:
+            traits, number = value, 0
+        elif isinstance(value, QuantizedTensor):
+            key += value._format, value._layout, value._bank
+            factor = value._scale_target if is_out else value._global_scale
+            flatten((value._data, value._scales, factor), key, numbers, leaves, is_out)
+            continue
+        elif is_number(value):
+            number = int(value) if is_int(value) else float(value)
+            traits = type(number)
+        elif hasattr(kind, "__dlpack_device__"):
+            raise ForeignArrayError
+        else:
+            traits, number = kind, 0
+        key.append(traits)
+        numbers.append(number)
+        leaves.append(value)
 
 
 def describe(

@@ -51,11 +51,11 @@ class Parameters:
         self._struct.pack_into(self._buffer, 0, *self._pick(numbers))
 
 
-def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """An `itemgetter` that gives a tuple for fewer than two places as well."""
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    """An `itemgetter` that gives a sequence for fewer than two places as well."""
     if len(places) > 1:
         return itemgetter(*places)
-    return lambda values: tuple(values[place] for place in places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _members(field: Field, bindings: Bindings, slots: Slots) -> tuple[str, list[int]]:
