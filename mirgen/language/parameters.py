@@ -61,8 +61,8 @@ class Tensor:
         self.optional = optional
         self.mutable = mutable
         self.keywords = keywords
-        for option in self.types.values:
-            if option not in TENSOR_TYPES and not isinstance(option, Format):
+        for option in type.values if isinstance(type, Choice) else [type]:
+            if not any(option is one for one in TENSOR_TYPES) and not isinstance(option, Format):
                 raise mistake(
                     f"a Tensor's type is {either([*map(repr, TENSOR_TYPES)])}, a format, "
                     f"or a Choice of them, not {option!r}"

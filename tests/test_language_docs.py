@@ -1,0 +1,104 @@
+"""The code of the tutorial, the language reference and the worked examples."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mirgen as mg
+from mirgen.checking.cases import check_variant, variants_to_check
+from mirgen.checking.devices import EMULATOR, Gpu
+from mirgen.codegen.library import helper_names
+from mirgen.packages.spec_files import load_operators
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ["custom_kernel/greedy.py", "pipeline/dynamic_nvfp4.py"]
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def write_named(folder, texts):
+    """Each text opens with a comment that names its file."""
+    for text in texts:
+        (folder / text.split()[1]).write_text(text)
+
+
+def python(*arguments, cwd=ROOT):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def check_file(path, backend):
+    device = EMULATOR if backend.name == "emulator" else Gpu()
+    launchers = [operator._launcher for operator in load_operators(path)]
+    return [check_variant(one, v, device) for one in launchers for v in variants_to_check(one)]
+
+
+@pytest.fixture
+def reference_spec(tmp_path):
+    write_named(tmp_path, blocks("language.md", "jinja"))
+    (tmp_path / "manual.py").write_text("\n\n".join(blocks("language.md", "python")))
+    return tmp_path / "manual.py"
+
+
+@pytest.mark.backends("emulator")
+def test_tutorial_commands_run(backend, tmp_path):
+    write_named(tmp_path, blocks("tutorial.md", "python"))
+    printed = ""
+    for line in "".join(blocks("tutorial.md", "console")).splitlines():
+        program, *arguments = shlex.split(line.removeprefix("$ "))
+        printed += python(*(["-m", program] * (program != "python")), *arguments, cwd=tmp_path)
+    assert "1 of 1 variants agree" in printed
+    assert "relu2_norm_mxfp8_kernel" in printed
+
+
+def test_tutorial_quotes_the_real_error(tmp_path):
+    write_named(
+        tmp_path, [blocks("tutorial.md", "python")[0].replace("* weight", "* weight[:1024]")]
+    )
+    (operator,) = load_operators(tmp_path / "my_specs.py")
+    with pytest.raises(mg.MirgenError, match=re.escape(blocks("tutorial.md", "text")[0].strip())):
+        _ = operator._launcher.listed_variants[0].program
+
+
+@pytest.mark.backends("emulator", "cupy")
+def test_language_reference_examples_agree_with_their_references(backend, reference_spec):
+    assert len(check_file(reference_spec, backend)) >= 6
+
+
+def test_promised_helpers_exist():
+    text = (ROOT / "docs" / "language.md").read_text(encoding="utf-8")
+    rows = text.partition("| Helper | Meaning |")[2].partition("\n\n")[0].splitlines()[2:]
+    promised = {name for row in rows for name in re.findall(r"`(\w+)[^`]*`", row.split("|")[1])}
+    assert len(promised) > 15
+    assert promised <= helper_names()
+
+
+@pytest.mark.backends("emulator", "cupy")
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_worked_examples_agree_with_their_references(backend, example):
+    assert check_file(ROOT / "examples" / example, backend)
+
+
+@pytest.mark.parametrize(
+    ("example", "printed"), list(zip(EXAMPLES, ["tokens [1 1]", "shape=(8, 1024)"], strict=True))
+)
+def test_worked_examples_run(example, printed):
+    assert printed in python(ROOT / "examples" / example)
+
+
+def test_spec_files_pass_strict_mypy(reference_spec, tmp_path):
+    pytest.importorskip("mypy")
+    write_named(tmp_path, blocks("tutorial.md", "python")[:1])
+    files = [ROOT / "examples" / name for name in (*EXAMPLES, "fusions.py")]
+    files += [reference_spec, tmp_path / "my_specs.py"]
+    assert "Success" in python("-m", "mypy", "--strict", "--follow-imports=silent", *files)
