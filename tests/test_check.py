@@ -44,6 +44,10 @@ def cancelling(x):
     return {"zero": mg.sum(x - mg.mean(x)), "noise": mg.sigmoid(x) + mg.sigmoid(-x) - 1}
 
 
+def absorbed(x):
+    return abs(mg.sum(mg.concat([x * 0 + 1e10, x, x * 0 - 1e10])))
+
+
 def at_a_threshold(x):
     return mg.sigmoid(x) + mg.sigmoid(-x) >= 1
 
@@ -52,7 +56,7 @@ def positive_part(x):
     return mg.where(x > 0, x / 3, 0.0)
 
 
-@pytest.mark.parametrize("formula", [norm, quantized_norm, cancelling, at_a_threshold])
+@pytest.mark.parametrize("formula", [norm, quantized_norm, cancelling, absorbed, at_a_threshold])
 def test_correct_kernels_pass(formula):
     assert check(row_operator(formula)) == 6
 

@@ -42,8 +42,12 @@ class Nudge:
         gains, losses = (
             part(terms, 0).sum(axis, np.float64, keepdims=True) for part in (np.maximum, np.minimum)
         )
-        total = gains + losses + self._share(sum_error(terms.shape[axis], gains - losses))
+        exact = gains + losses
+        total = exact + self._share(sum_error(terms.shape[axis], gains - losses))
         if self._rng is not None:
+            # Terms that nearly cancel may do so exactly, which no continuous nudge would find.
+            cancels = (total * exact < 0) & (self._rng.random(total.shape) < 0.5)
+            total = np.where(cancels, 0, total)
             # Whether a partial sum overflows, and which way, depends on the order of the terms.
             for part in (gains, losses):
                 overflows = (abs(part) > f32.largest) & (self._rng.random(total.shape) < 0.5)
