@@ -1,9 +1,9 @@
 // PTX wrappers: the only inline assembly, and the only text that the emulator replaces.
 // In a packed pair the first value is the low half.
 
-// The block's dynamic shared memory, aligned to 16 bytes.
+// The block's dynamic shared memory, aligned to 1,024 bytes as swizzled tiles need.
 __device__ inline unsigned char* dynamic_shared() {
-  extern __shared__ __align__(16) unsigned char dynamic_shared_bytes[];
+  extern __shared__ __align__(1024) unsigned char dynamic_shared_bytes[];
   return dynamic_shared_bytes;
 }
 

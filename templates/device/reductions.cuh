@@ -7,7 +7,8 @@ struct Sum {
 
 struct Max {
   __device__ static float combine(float a, float b) { return max_nan(a, b); }
-  __device__ static i64 combine(i64 a, i64 b) { return max(a, b); }
+  template <class Integer>
+  __device__ static Integer combine(Integer a, Integer b) { return max(a, b); }
 };
 
 // Over each aligned group of LANES threads. The whole warp must call it.
@@ -27,5 +28,15 @@ __device__ inline T reduce_warps(T value, T (&partials)[WARPS]) {
   __syncthreads();
   value = partials[0];
   UNROLL for (int warp = 1; warp < WARPS; ++warp) value = Op::combine(value, partials[warp]);
+  return value;
+}
+
+// The sum over this lane and those before it. The whole warp must call it.
+template <class T>
+__device__ inline T running_sum(T value) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const T earlier = __shfl_up_sync(0xFFFFFFFF, value, distance);
+    if (threadIdx.x % 32 >= distance) value += earlier;
+  }
   return value;
 }

@@ -53,7 +53,7 @@ template <int PENDING> void wgmma_wait() {
 
 inline void fence_async_proxy() {}
 inline void wgmma_fence() {}
-inline void pin(float&) {}
+template <class T> void pin(T&) {}
 
 template <int REGISTERS, bool MORE> void set_registers() {
   static_assert(REGISTERS % 8 == 0 && REGISTERS >= 24 && REGISTERS <= 256);

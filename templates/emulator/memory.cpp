@@ -96,9 +96,9 @@ inline void check(const void* pointer, Size size, bool write) {
   if (!allowed && size) refuse(address, size, write);
 }
 
-// As on a GPU, dynamic shared memory follows the static, and is aligned to no more than 16 bytes.
+// As on a GPU, dynamic shared memory follows the static, at the alignment it declares.
 unsigned dynamic_shared_offset() {
-  return RESERVED_SHARED_BYTES + (static_shared.end - static_shared.begin + 15) / 16 * 16;
+  return RESERVED_SHARED_BYTES + (static_shared.end - static_shared.begin + 1023) / 1024 * 1024;
 }
 
 void poison(const Region& region) {

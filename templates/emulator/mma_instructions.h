@@ -19,6 +19,10 @@ inline float fma_to_odd(float a, float b, float c) {
 
 }  // namespace mirgen_emulator
 
+inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned ones) {
+  return (bits & mask) | ones;
+}
+
 inline unsigned shared_address(const void* pointer) {
   return mirgen_emulator::shared_offset(pointer);
 }

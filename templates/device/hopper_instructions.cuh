@@ -1,0 +1,80 @@
+// PTX wrappers for sm_90a. wgmma.cuh.j2 has the product itself, whose operands depend on the tile.
+
+// A CUtensorMap over bytes, with the axes [matrices, rows, bytes of a row].
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+// A phase of the barrier ends once it has had `arrivals` arrivals and all the bytes expected.
+__device__ inline void barrier_init(unsigned long long* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+               :: "r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+__device__ inline void barrier_arrive(unsigned long long* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(barrier)) : "memory");
+}
+
+__device__ inline void barrier_arrive_expecting(unsigned long long* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+// Arrives when this thread's earlier copy_async calls have finished.
+__device__ inline void barrier_arrive_after_copies(unsigned long long* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+               :: "r"(shared_address(barrier)) : "memory");
+}
+
+// Waits until the phase with this parity has ended. On a new barrier, parity 1 passes at once.
+__device__ inline void barrier_wait(unsigned long long* barrier, unsigned parity) {
+  asm volatile("{ .reg .pred ended; again: "
+               "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
+               :: "r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+// Orders ordinary accesses to shared memory before those of TMA and wgmma.
+__device__ inline void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Addresses and `bytes` are multiples of 16. The bytes count toward `barrier`.
+__device__ inline void copy_bulk(void* target, const void* source, int bytes,
+                                 unsigned long long* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :: "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
+}
+
+// Copies the map's box, swizzled, with zeros for what is outside the tensor. All its bytes count.
+__device__ inline void copy_box(void* target, const TensorMap* map, int matrix, int row, int byte,
+                                unsigned long long* barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1, {%2, %3, %4}], [%5];"
+               :: "r"(shared_address(target)), "l"(map), "r"(byte), "r"(row), "r"(matrix),
+                  "r"(shared_address(barrier))
+               : "memory");
+}
+
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
+
+// Stops the compiler from moving a use of `value` across this point.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
+
+__device__ inline void pin(unsigned& value) { asm volatile("" : "+r"(value) :: "memory"); }
+
+// Gives a warpgroup's registers back, or takes those that another gave.
+template <int REGISTERS, bool MORE>
+__device__ inline void set_registers() {
+  if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(REGISTERS));
+}

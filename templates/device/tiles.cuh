@@ -1,0 +1,108 @@
+// Which tile of a matrix product a block works on.
+
+// `rows` is 0 for a group that is skipped, and never reaches past the last row.
+struct Group {
+  int first_row, rows, matrix;
+};
+
+// Some rows of x, all in one group, times some panels of that group's matrix.
+struct Tile {
+  int first_row, rows, matrix, group;
+  int first_panel;
+  // Which of several unrelated products it belongs to.
+  int job;
+};
+
+// Numbers the groups' tiles of TOKENS rows in group order, and finds them on the device.
+// A whole warp calls `find`, with numbers that never go down.
+template <int TOKENS>
+struct GroupWalk {
+  static constexpr int PER_LANE = 4;
+  int first_group = 0;
+  u32 tiles_before = 0;
+
+  template <class GroupAt>
+  __device__ bool find(u32 number, int groups, GroupAt group_at, Tile& tile) {
+    const int lane = threadIdx.x % 32;
+    for (; first_group < groups; first_group += 32 * PER_LANE) {
+      const int first = first_group + lane * PER_LANE;
+      Group own[PER_LANE];
+      u32 tiles[PER_LANE], own_tiles = 0;
+      UNROLL for (int i = 0; i < PER_LANE; ++i) own[i] = group_at(min(first + i, groups - 1));
+      UNROLL for (int i = 0; i < PER_LANE; ++i) {
+        tiles[i] = first + i < groups ? (u32(own[i].rows) + TOKENS - 1) / TOKENS : 0;
+        own_tiles += tiles[i];
+      }
+      const u32 through = running_sum(own_tiles);
+      // It wraps around in every lane but the one that holds the tile.
+      u32 within = number - tiles_before - (through - own_tiles);
+      const u32 holders = __ballot_sync(0xFFFFFFFF, within < own_tiles);
+      if (holders == 0) {
+        tiles_before += __shfl_sync(0xFFFFFFFF, through, 31);
+        continue;
+      }
+      UNROLL for (int i = 0; i < PER_LANE; ++i) {
+        if (within < tiles[i]) {
+          tile.first_row = own[i].first_row + within * TOKENS;
+          tile.rows = min(own[i].rows - int(within * TOKENS), TOKENS);
+          tile.matrix = own[i].matrix;
+          tile.group = first + i;
+        }
+        within -= tiles[i];
+      }
+      const int holder = __ffs(holders) - 1;
+      tile.first_row = __shfl_sync(0xFFFFFFFF, tile.first_row, holder);
+      tile.rows = __shfl_sync(0xFFFFFFFF, tile.rows, holder);
+      tile.matrix = __shfl_sync(0xFFFFFFFF, tile.matrix, holder);
+      tile.group = __shfl_sync(0xFFFFFFFF, tile.group, holder);
+      return true;
+    }
+    return false;
+  }
+};
+
+// Copies 16 bytes into shared memory, of which only the first `live` exist and the rest are zeros.
+template <bool ALIGNED>
+__device__ inline void copy_piece(u8* target, const u8* source, int live) {
+  if constexpr (ALIGNED) {
+    copy_async(target, source, live > 0);
+  } else {
+#pragma unroll 1
+    for (int byte = 0; byte < 16; ++byte) target[byte] = byte < live ? source[byte] : 0;
+  }
+}
+
+// Copies a tile's rows of x, UNITS times 64 columns at a go, from wherever each row is.
+// Rows past the tile's end are left as they are: their products are never stored.
+template <int TOKENS, int K, int UNITS, int THREADS, bool ALIGNED>
+struct RowCopier {
+  static constexpr int ROWS_AT_ONCE = THREADS / 8;
+  static constexpr int OWN_ROWS = (TOKENS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
+  static constexpr int UNITS_AT_ONCE = ROWS_AT_ONCE > TOKENS ? ROWS_AT_ONCE / TOKENS : 1;
+  const u8* rows[OWN_ROWS];
+  int tile_rows;
+
+  __device__ static int row(int i) { return (threadIdx.x % THREADS / 8 + i * ROWS_AT_ONCE) % TOKENS; }
+
+  // `locate` gives the address of a row, or null for a row of zeros.
+  template <class Locate>
+  __device__ void open(const Tile& tile, Locate locate) {
+    tile_rows = tile.rows;
+    UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
+      rows[i] = reinterpret_cast<const u8*>(locate(tile.first_row + min(row(i), tile.rows - 1)));
+    }
+  }
+  __device__ void copy(u8* stage, int first_unit) const {
+    const int piece = threadIdx.x % 8 * 16;
+    UNROLL for (int first = 0; first < UNITS; first += UNITS_AT_ONCE) {
+      const int unit = first + threadIdx.x % THREADS / 8 / TOKENS;
+      const int byte = (first_unit + unit) * 128 + piece;
+      UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
+        if (unit < UNITS && row(i) < tile_rows) {
+          u8* target = stage + unit * TOKENS * 128 + swizzled<128>(row(i), piece);
+          copy_piece<ALIGNED>(target, rows[i] + byte, rows[i] ? 2 * K - byte : 0);
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,235 @@
+// Decodes weights in registers, as the first operand of a tensor-core product.
+//
+// A panel is 64 rows, 16 for each warp of a warpgroup, and a unit is 64 of its columns: four steps
+// of 16. In a step a thread holds four pairs. With g = lane / 4 and c = lane % 4 * 2, they are
+// columns (c, c + 1) of rows g and g + 8, and then columns (c + 8, c + 9) of the same rows.
+
+// In shared memory, each row's 16-byte pieces are shuffled to avoid bank conflicts, as TMA does it.
+template <int ROW_BYTES>
+__device__ inline int swizzled(int row, int byte) {
+  const int offset = row * ROW_BYTES + byte;
+  return offset ^ (offset >> 3 & (ROW_BYTES - 16));
+}
+
+// The first of this thread's two rows in a panel.
+__device__ inline int panel_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
+
+// What decoding needs to know of the activation type.
+template <class T>
+struct Pairs {
+  static constexpr bool IS_BF16 = T::MANTISSA_BITS == 7;
+  // With its fields in T's places, an E2M1 code is its value divided by this.
+  static constexpr u32 FP4_FACTOR = IS_BF16 ? 0x7E807E80 : 0x74007400;  // 2^126 or 2^14
+
+  __device__ static u32 multiply(u32 a, u32 b) {
+    if constexpr (IS_BF16) return multiply_bf16x2(a, b);
+    else return multiply_f16x2(a, b);
+  }
+  // Nibbles `pair` and `pair + 4` of a word.
+  __device__ static u32 fp4(u32 word, int pair) {
+    if constexpr (IS_BF16) {
+      // One multiplication puts a copy of each nibble under the sign and one under the exponent.
+      const u32 nibbles = (word >> pair / 2 * 8) & (0x000F000F << pair % 2 * 4);
+      return nibbles * (0x1040 >> pair % 2 * 4) & 0x81C081C0;
+    } else {
+      const u32 high = word << (12 - 4 * pair);
+      return (high & 0x80008000) | (high >> 3 & 0x0E000E00);
+    }
+  }
+};
+
+// Weights in the activation type.
+struct PlainCodes {
+  static constexpr int ROW_BYTES = 128;
+  static constexpr bool IS_FP4 = false;
+  const u8* unit;
+
+  __device__ void read(const u8* start) { unit = start; }
+  template <class T>
+  __device__ void decode(int step, u32 (&pairs)[4]) const {
+    const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16;
+    load_matrices(pairs, unit + swizzled<ROW_BYTES>(row, step * 32 + threadIdx.x / 16 % 2 * 16));
+  }
+};
+
+struct Fp8Codes {
+  static constexpr int ROW_BYTES = 64;
+  static constexpr bool IS_FP4 = false;
+  const u8* unit;
+
+  __device__ void read(const u8* start) { unit = start; }
+  template <class T>
+  __device__ void decode(int step, u32 (&pairs)[4]) const {
+    UNROLL for (int pair = 0; pair < 4; ++pair) {
+      const int byte = step * 16 + pair / 2 * 8 + threadIdx.x % 4 * 2;
+      const int place = swizzled<ROW_BYTES>(panel_row() + pair % 2 * 8, byte);
+      const u32 codes = *reinterpret_cast<const u16*>(unit + place);
+      const float values[2] = {e4m3::unpack(codes, 0), e4m3::unpack(codes, 1)};
+      pairs[pair] = T::pack(values);
+    }
+  }
+};
+
+// A word for each step, in which nibbles p and p + 4 are pair p. Packed weights are stored so.
+template <bool PACKED>
+struct Fp4Codes {
+  static constexpr int ROW_BYTES = 32;
+  static constexpr bool IS_FP4 = true;
+  u32 words[4];
+
+  __device__ void read(const u8* unit) {
+    if constexpr (PACKED) {
+      const Vector<u8, 16> own = load<16, true>(unit + threadIdx.x % 128 * 16);
+      UNROLL for (int step = 0; step < 4; ++step) words[step] = own.words[step];
+    } else {
+      const u32 own_bytes = 0x40 + threadIdx.x % 4 * 0x11;
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const auto upper = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row(), half * 16));
+        const auto lower = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row() + 8, half * 16));
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const u32 bytes = __byte_perm(
+              __byte_perm(upper.words[2 * i], upper.words[2 * i + 1], own_bytes),
+              __byte_perm(lower.words[2 * i], lower.words[2 * i + 1], own_bytes), 0x5410);
+          // Each byte is a pair: send the odd columns to the high half, and the even to the low.
+          const u32 swapped = (bytes ^ bytes >> 12) & 0xF0F0;
+          words[2 * half + i] = bytes ^ swapped * 0x1001;
+        }
+      }
+    }
+  }
+  template <class T>
+  __device__ void decode(int step, u32 (&pairs)[4]) const {
+    UNROLL for (int pair = 0; pair < 4; ++pair) pairs[pair] = Pairs<T>::fp4(words[step], pair);
+  }
+};
+
+// The scale types give each block a pair: the scale of row g, then that of row g + 8.
+// A packed word holds two blocks' pairs: one in its even bytes, and one in its odd bytes.
+struct NoScales {
+  static constexpr int BLOCKS = 0;
+  static constexpr float GAIN = 1;
+  template <class T>
+  static constexpr bool AFTER_PRODUCT = false;
+};
+
+// Each is held times FP4_FACTOR / 128, which T can hold exactly, so one exact multiplication
+// decodes a pair. The sums then lack a factor of 128.
+struct E4m3Scales {
+  static constexpr int BLOCKS = 4;
+  static constexpr float GAIN = 128;
+  template <class T>
+  static constexpr bool AFTER_PRODUCT = false;
+
+  template <class T>
+  __device__ static u32 from_stored(u32 upper, u32 lower) {
+    constexpr float FOLD = Pairs<T>::IS_BF16 ? 0x1p119f : 0x1p7f;
+    const u32 codes = upper | lower << 8;
+    const float values[2] = {e4m3::unpack(codes, 0) * FOLD, e4m3::unpack(codes, 1) * FOLD};
+    return T::pack(values);
+  }
+  // A packed scale is bits 7 to 14 of that f16. The bf16 has the same ones, under three 1 bits.
+  template <class T>
+  __device__ static u32 from_packed(u32 bytes, int odd) {
+    if constexpr (Pairs<T>::IS_BF16) return mask_and_set(odd ? bytes >> 4 : bytes << 4, 0x0FF00FF0, 0x70007000);
+    else return (odd ? bytes >> 1 : bytes << 7) & 0x7F807F80;
+  }
+  template <class T, bool IS_FP4>
+  __device__ static u32 apply(u32 pair, u32 scale) { return Pairs<T>::multiply(pair, scale); }
+};
+
+// Held as bf16. They do not fit in f16, so there they multiply each block's f32 sum instead.
+struct E8m0Scales {
+  static constexpr int BLOCKS = 2;
+  static constexpr float GAIN = 1;
+  template <class T>
+  static constexpr bool AFTER_PRODUCT = !Pairs<T>::IS_BF16;
+
+  template <class T>
+  __device__ static u32 from_stored(u32 upper, u32 lower) { return from_packed<T>(upper | lower << 16, 0); }
+  template <class T>
+  __device__ static u32 from_packed(u32 bytes, int odd) {
+    // Byte 0 is a subnormal. Byte 255 reads as infinity, and infinity times 0 is NaN.
+    const u32 powers = max_bf16x2((odd ? bytes >> 1 : bytes << 7) & 0x7F807F80, 0x00400040);
+    return fma_bf16x2(powers, 0, powers);
+  }
+  template <class T, bool IS_FP4>
+  __device__ static u32 apply(u32 pair, u32 scale) {
+    if constexpr (IS_FP4) pair = Pairs<T>::multiply(pair, Pairs<T>::FP4_FACTOR);
+    return AFTER_PRODUCT<T> ? pair : multiply_bf16x2(pair, scale);
+  }
+};
+
+// One thread's share of a unit.
+template <class T, class Codes, class Scales, bool IS_PACKED>
+struct Weights {
+  static constexpr bool PACKED = IS_PACKED;
+  static constexpr int ROW_BYTES = Codes::ROW_BYTES, BLOCKS = Scales::BLOCKS;
+  // A unit in shared memory. Scales as stored are too narrow and too unaligned to be copied there.
+  static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
+  static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
+  static constexpr bool SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
+  Codes codes;
+  u32 scales[BLOCKS ? BLOCKS : 1];
+
+  // `stored` holds block lane % BLOCKS of both rows, for weights that are not packed.
+  __device__ void read(const u8* unit_codes, const u8* unit_scales, const u32 (&stored)[2]) {
+    codes.read(unit_codes);
+    if constexpr (PACKED) {
+      const auto bytes = load<2 * BLOCKS, true>(unit_scales + threadIdx.x % 128 / 4 * 2 * BLOCKS);
+      UNROLL for (int block = 0; block < BLOCKS; ++block) {
+        scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
+      }
+    } else if constexpr (LOADS_SCALES) {
+      const u32 own = Scales::template from_stored<T>(stored[0], stored[1]);
+      UNROLL for (int block = 0; block < BLOCKS; ++block) {
+        scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
+      }
+    }
+  }
+  __device__ void decode(int step, u32 (&pairs)[4]) const {
+    codes.template decode<T>(step, pairs);
+    if constexpr (BLOCKS > 0) {
+      const u32 both = scales[step * BLOCKS / 4];
+      UNROLL for (int pair = 0; pair < 4; ++pair) {
+        const u32 scale = pair % 2 ? repeat_half<true>(both) : repeat_half<false>(both);
+        pairs[pair] = Scales::template apply<T, Codes::IS_FP4>(pairs[pair], scale);
+      }
+    }
+  }
+};
+
+// A weight matrix or a bank of them, with strides in bytes. A packed one has a row per panel.
+struct Matrices {
+  const u8* data;
+  i64 matrix_stride, row_stride;
+
+  __device__ const u8* row(i64 matrix, i64 row) const {
+    return data + matrix * matrix_stride + row * row_stride;
+  }
+};
+
+// Reads the scales of this thread's two rows from global memory, in any layout.
+template <int BLOCKS, int COLUMNS>
+struct ScaleReader {
+  const u8* rows[2];
+  int column_stride, quad_stride;
+
+  // `first_row` counts through all the matrices, and `last_row` is the last of this one.
+  __device__ void open(const u8* scales, const ScaleLayout& layout, i64 first_row, i64 last_row) {
+    column_stride = layout.tiles_per_row ? 1 : layout.column_stride;
+    quad_stride = layout.tiles_per_row ? 512 : 4 * column_stride;
+    const int per_sector = layout.tiles_per_row ? 4 : 32;
+    UNROLL for (int i = 0; i < 2; ++i) {
+      rows[i] = scales + layout.offset(min(first_row + panel_row() + 8 * i, last_row), 0);
+      // Reading a stage ahead then hides the latency that is left.
+      for (int column = threadIdx.x % 4 * per_sector; column < COLUMNS; column += 4 * per_sector) {
+        prefetch_to_l2(rows[i] + offset(column));
+      }
+    }
+  }
+  __device__ i64 offset(u32 column) const { return i64(column / 4) * quad_stride + column % 4 * i64(column_stride); }
+  __device__ void read(int unit, u32 (&stored)[2]) const {
+    const i64 place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
+    UNROLL for (int i = 0; i < 2; ++i) stored[i] = rows[i][place];
+  }
+};
