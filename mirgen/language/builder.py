@@ -7,9 +7,19 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+import attrs
+
 from mirgen.language.declaration import Declaration
-from mirgen.language.dims import Extent, Shape, run_time_axes, show_shape, static_size
-from mirgen.language.graph import Buffer, Node, RowLaunch, Store, TemplateLaunch, reachable
+from mirgen.language.dims import Extent, Shape, Size, Term, run_time_axes, show_shape, static_size
+from mirgen.language.graph import (
+    Buffer,
+    Grouping,
+    Node,
+    RowLaunch,
+    Store,
+    TemplateLaunch,
+    reachable,
+)
 from mirgen.language.locations import location_of, mistake, spec_frame
 from mirgen.language.types import DType
 
@@ -27,6 +37,14 @@ class Builder:
         self.launches: list[RowLaunch | TemplateLaunch] = []
         self.stores: list[Store] = []
         self.names: dict[Node, str] = {}
+        # Stores that must be in memory before the pending launch starts.
+        self.early_stores: list[Store] = []
+        self.requirements: dict[Term, str] = {}
+        # For each mg.Groups by number: its rows and matrices, or the error if they never show.
+        self.groups_made = 0
+        self.group_sizes: dict[int, tuple[Size, Size]] = {}
+        self.unsized_groups: dict[int, Exception] = {}
+        self.groupings: dict[Node, Grouping] = {}
         # The bodies being run, outermost first.
         self.callers: list[Declaration] = []
         # Kept so that values can be named after the spec's variables once the body has returned.
@@ -41,10 +59,41 @@ class Builder:
 
     def flush(self, declaration: Declaration) -> None:
         """Closes the pending stores into a launch."""
-        if self.stores:
-            launch = RowLaunch(declaration, tuple(self.stores))
-            self.stores = []
-            self.launch(launch, launch.roots, [store.buffer for store in launch.stores])
+        self.flush_early(declaration)
+        stores, self.stores = self.stores, []
+        self._launch_rows(declaration, stores)
+
+    def flush_early(self, declaration: Declaration) -> None:
+        stores, self.early_stores = self.early_stores, []
+        self._launch_rows(declaration, stores, changes=False)
+
+    def _launch_rows(
+        self, declaration: Declaration, stores: list[Store], changes: bool = True
+    ) -> None:
+        if stores:
+            launch = RowLaunch(declaration, tuple(map(self._masked, stores)))
+            self.launch(launch, launch.roots, [store.buffer for store in stores if changes])
+
+    def _masked(self, store: Store) -> Store:
+        """Leaves out the rows that are in no group, where a value depends on groups."""
+        nodes = reachable(store.roots) if self.groupings else []
+        used = [self.groupings[node] for node in nodes if node in self.groupings]
+        if not used or store.value.shape[:1] != used[0].group.shape:
+            return store
+        if len(used) > 1:
+            raise mistake(f"{store.buffer.name} mixes values of different mg.Groups")
+        buffer = store.buffer
+        if buffer.role != "mutable":
+            buffer.zeroed = used[0].zero_rest and (buffer.zeroed or not buffer.partial)
+            buffer.partial = True
+        return attrs.evolve(store, mask=used[0].member)
+
+    def require(self, margin: Size, problem: str) -> None:
+        """Has each call check that `margin` is not negative."""
+        if isinstance(margin, Extent):
+            self.requirements[margin.term] = problem
+        elif margin < 0:
+            raise mistake(problem)
 
     def launch(
         self, launch: RowLaunch | TemplateLaunch, reads: list[Node], writes: list[Buffer]

@@ -201,7 +201,9 @@ class Declaration:
         return varying
 
     def label(self, settings: Settings) -> str:
-        shown = ", ".join(f"{name}={value!r}" for name, value in self.describe(settings).items())
+        shown = ", ".join(
+            f"{name}={_shown(value)}" for name, value in self.describe(settings).items()
+        )
         return f"{self.name}({shown})"
 
     def output_type(self, output: Tensor, settings: Settings) -> Any:
@@ -278,6 +280,15 @@ class Declaration:
                 raise self.location.error(f"unknown dim {dim}: it is in no shape of {self.name}")
 
 
+def _shown(value: object) -> str:
+    # A function's repr holds its address, and a label goes into the kernel's text.
+    return (
+        repr(value)
+        if " at 0x" not in repr(value)
+        else getattr(value, "__name__", type(value).__name__)
+    )
+
+
 def is_present(setting: object) -> bool:
     """Whether a tensor's setting is a type, and not None or a keyword."""
     return not isinstance(setting, str | None)
@@ -288,6 +299,8 @@ def check_size(dim: Dim, size: Any, origin: str = "") -> None:
         raise MirgenError(f"{dim} must be an int, not {size!r}")
     if not dim.static <= size < 2**63:
         raise MirgenError(f"{dim} is {size}{origin}, but must be from {int(dim.static)} to 2^63")
+    if dim.max is not None and size > dim.max:
+        raise MirgenError(f"{dim} is {size}{origin}, but must be at most {dim.max}")
     if size % dim.multiple_of:
         raise MirgenError(f"{dim} is {size}{origin}, but must be a multiple of {dim.multiple_of}")
 
@@ -299,8 +312,9 @@ def _default_problem(own: Parameter, default: Any) -> str | None:
         listed = Choice(*own.values).allows(default)
         return None if listed else f"must be {own}, not {default!r}"
     if isinstance(own, Dim):
-        return None if type(default) is int else f"must be an int, not {default!r}"
-    allowed = [*([None] if own.optional else []), *own.keywords]
-    if isinstance(default, str | None) and default in allowed:
+        allowed = type(default) is int or (default is None and not own.static)
+        return None if allowed else f"must be an int, not {default!r}"
+    words = [*([None] if own.optional else []), *own.keywords]
+    if isinstance(default, str | None) and default in words:
         return None
-    return f"must be {either([*map(repr, allowed)])}" if allowed else "needs optional=True"
+    return f"must be {either([*map(repr, words)])}" if words else "needs optional=True"

@@ -16,11 +16,23 @@ Term: TypeAlias = "int | str | tuple[str, Term, Term]"
 Size: TypeAlias = "int | Extent"
 Shape: TypeAlias = "tuple[Size, ...]"
 
+# What a dim parameter counts as when it is left at None.
+UNLIMITED = 2**31 - 1
+
+
+def least(left: Any, right: Any) -> Any:
+    """The smaller of two sizes."""
+    if isinstance(left, Extent) or isinstance(right, Extent):
+        return (left if isinstance(left, Extent) else right)._combine("min", left, right)
+    return min(left, right)
+
+
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
     "//": operator.floordiv,
+    "min": least,
 }
 
 # What each dim stands for in the body that is being traced.
@@ -132,11 +144,20 @@ class Dim(Extent):
     """
 
     def __init__(
-        self, name: str, *, static: bool = False, multiple_of: int = 1, only_if: str | None = None
+        self,
+        name: str,
+        *,
+        static: bool = False,
+        multiple_of: int = 1,
+        max: int | None = None,
+        only_if: str | None = None,
     ) -> None:
         check_name(name, "dim")
         if type(multiple_of) is not int or multiple_of < 1:
             raise mistake(f"{name}: multiple_of must be a positive int, not {multiple_of!r}")
+        if max is not None and type(max) is not int:
+            raise mistake(f"{name}: max must be an int, not {max!r}")
+        self.max = max
         super().__init__(name, (self,))
         self.name = name
         self.static = static
@@ -178,6 +199,8 @@ def spell(term: Term, enclosed: bool = False) -> str:
     if isinstance(term, int | str):
         return str(term)
     symbol, left, right = term
+    if symbol == "min":
+        return f"min({spell(left)}, {spell(right)})"
     additive = symbol in "+-"
     gap = "" if symbol == "*" else " "
     text = f"{spell(left, not additive)}{gap}{symbol}{gap}{spell(right, symbol != '+')}"

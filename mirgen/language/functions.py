@@ -2,10 +2,10 @@
 
 import builtins
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from mirgen.language import builder, elementwise
-from mirgen.language.dims import Extent, Size, resolve, show_shape
+from mirgen.language.dims import Extent, Size, least, resolve, show_shape
 from mirgen.language.locations import mistake
 from mirgen.language.parameters import is_int
 from mirgen.language.types import boolean, f32, i64
@@ -80,8 +80,14 @@ def where(condition: Operand, yes: Operand, no: Operand) -> Value:
     return Value(elementwise.where(node_of(condition), node_of(yes), node_of(no)))
 
 
-def minimum(a: Operand, b: Operand) -> Value:
-    """The smaller of two values. It passes NaN on."""
+@overload
+def minimum(a: Extent, b: Size) -> Extent: ...  # type: ignore[overload-overlap]
+@overload
+def minimum(a: Operand, b: Operand) -> Value: ...
+def minimum(a: Operand, b: Operand) -> Any:
+    """The smaller of two values, or of a dim and a size. It passes NaN on."""
+    if isinstance(a, Extent) and isinstance(b, int | Extent):
+        return least(a, b)
     return apply("minimum", a, b)
 
 

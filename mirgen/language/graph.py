@@ -10,19 +10,21 @@ Operations, with what `Node.detail` holds:
     decode     element type: bytes to values
     encode     Format: values to bytes; takes the values, then per value the block's divisor
                (or its e8m0 byte, see `divides_exactly`) and largest magnitude
+    product    Product; takes x, the weight's arrays, and with groups each row's matrix
+    find_group each row's group, or -1; takes the groups' rows and offsets
 
 Every other operation is elementwise over inputs of the node's own shape.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import attrs
 
 from mirgen.language.declaration import Declaration, Settings
-from mirgen.language.dims import Shape, Size
+from mirgen.language.dims import Shape, Size, Term
 from mirgen.language.locations import Location
 from mirgen.language.requests import Schedule
 from mirgen.language.types import DType, Format, e8m0
@@ -33,12 +35,16 @@ from mirgen.language.types import DType, Format, e8m0
 #   factor   an f32 per matrix, which the caller may give as a plain number
 #   scales   block scales whose layout is read at run time
 #   tiled    block scales known to be tiled
-Addressing: TypeAlias = Literal["dense", "ids", "factor", "scales", "tiled"]
+#   packed   part of a packed weight, which only a product reads
+Addressing: TypeAlias = Literal["dense", "ids", "factor", "scales", "tiled", "packed"]
 Role: TypeAlias = Literal["input", "mutable", "output", "temporary"]
 
 REDUCTIONS = frozenset({"sum", "max"})
 MOVES = frozenset({"reshape", "view"})
 LEAVES = frozenset({"load", "constant", "scalar", "size", "iota"})
+_STRUCTURAL = (
+    LEAVES | MOVES | REDUCTIONS | {"concat", "gather", "decode", "encode", "product", "find_group"}
+)
 
 
 @attrs.define(eq=False)
@@ -54,6 +60,11 @@ class Buffer:
     bank: bool = False
     # Whether quantizing divides by it, so that a number given for it must be positive.
     is_global_scale: bool = False
+    # Whether a launch stores only some of it, and whether mirgen then zeroes what it allocates.
+    partial: bool = False
+    zeroed: bool = False
+    # For a global scale that the caller must leave out: why.
+    refusal: str = ""
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -70,14 +81,40 @@ class Node:
 
 
 @attrs.frozen
+class Grouping:
+    # For each group. `rows` is already cut to what exists, and 0 for a group that is skipped.
+    rows: Node
+    offsets: Node
+    indices: Node
+    # For each row: its group, whether it has one, and its matrix.
+    group: Node
+    member: Node
+    matrix: Node
+    zero_rest: bool
+
+
+@attrs.frozen
+class Product:
+    format: Format | None
+    grouping: Grouping | None
+
+
+@attrs.frozen
 class Store:
-    """Writes `value` to the whole buffer, or to the entries `at` along its first axis."""
+    """Writes `value` to the whole buffer, or to the entries `at` of its first `at_axes` axes."""
 
     buffer: Buffer
     value: Node
     at: Node | None = None
     # For the data or scales of a quantized tensor: its format and row length.
     quantized: tuple[Format, int] | None = None
+    at_axes: int = 1
+    # Whether each entry of the value's first axis is stored at all.
+    mask: Node | None = None
+
+    @property
+    def roots(self) -> list[Node]:
+        return [node for node in (self.value, self.at, self.mask) if node]
 
 
 @attrs.frozen(eq=False)
@@ -93,7 +130,7 @@ class RowLaunch:
 
     @property
     def roots(self) -> list[Node]:
-        return [node for store in self.stores for node in (store.value, store.at) if node]
+        return [node for store in self.stores for node in store.roots]
 
 
 @attrs.frozen(eq=False)
@@ -132,6 +169,8 @@ class Program:
     # A lone result has the key "".
     results: Mapping[str, Result]
     names: Mapping[Node, str]
+    # Terms that must not be negative, each with what to say if it is.
+    requirements: Mapping[Term, str]
 
     @property
     def label(self) -> str:
@@ -143,12 +182,17 @@ def divides_exactly(format: Format) -> bool:
     return format.scale is e8m0 and not format.global_scale
 
 
-def reachable(roots: Iterable[Node]) -> list[Node]:
-    """The nodes that `roots` need, each after its inputs."""
+def is_elementwise(node: Node) -> bool:
+    return node.op not in _STRUCTURAL
+
+
+def reachable(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The nodes that `roots` need, each after its inputs. A `known` node needs nothing."""
     seen = set(roots)
     pending = list(seen)
     while pending:
-        for node in pending.pop().inputs:
+        user = pending.pop()
+        for node in () if user in known else user.inputs:
             if node not in seen:
                 seen.add(node)
                 pending.append(node)

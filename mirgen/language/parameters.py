@@ -32,6 +32,7 @@ class Choice:
         self.accepts = accepts
 
     def allows(self, value: object) -> bool:
+        value = value._plain if isinstance(value, Format) else value
         if self.accepts is not None and isinstance(value, self.accepts):
             return True
         # True equals 1, but would be another variant.

@@ -12,6 +12,7 @@ from mirgen.language import builder, elementwise, indexing
 from mirgen.language import functions as fn
 from mirgen.language.dims import Extent, Shape, show_shape
 from mirgen.language.graph import Node, divides_exactly
+from mirgen.language.groups import Groups, ScalePlaces
 from mirgen.language.locations import mistake
 from mirgen.language.parameters import either, is_number
 from mirgen.language.types import Format, e4m3, e8m0, f32, u8
@@ -32,6 +33,10 @@ class Parts:
     bank: bool = False
     # What `.global_scale` gives where rows may belong to several matrices.
     sole_factor: Value | None = None
+    # "packed" or "grouped", for an argument that only a product can read.
+    arrangement: str | None = None
+    # Where the scales of a result in the grouped layout go.
+    places: ScalePlaces | None = None
 
     @property
     def shape(self) -> Shape:
@@ -52,7 +57,7 @@ class Quantized(Value):
     def _node(self) -> Node:
         key = (self.data._node, self.scales._node)
         if key not in self._decodings:
-            self._decodings[key] = _decode(self._parts)._node
+            self._decodings[key] = decode(self._parts)._node
         return self._decodings[key]
 
     @property
@@ -65,11 +70,18 @@ class Quantized(Value):
 
     @property
     def data(self) -> Value:
-        return self._parts.data
+        return self._readable.data
 
     @property
     def scales(self) -> Value:
-        return self._parts.scales
+        return self._readable.scales
+
+    @property
+    def _readable(self) -> Parts:
+        if arrangement := self._parts.arrangement:
+            name = self._parts.data._node.detail.name.removesuffix(".data")
+            raise mistake(f"{name} is {arrangement}, so only a matrix product can read it")
+        return self._parts
 
     @property
     def global_scale(self) -> Value:
@@ -82,11 +94,11 @@ class Quantized(Value):
         if not isinstance(key, Value) or len(self.shape) < 2:
             return super().__getitem__(key)
         # Gathering the parts leaves the rest of the table undecoded.
-        parts = self._parts
+        parts = self._readable
         factor = parts.factor
         if factor is not None and factor.shape:
             factor = factor[key]
-        picked = _decode(Parts(parts.format, parts.data[key], parts.scales[key], factor))
+        picked = decode(Parts(parts.format, parts.data[key], parts.scales[key], factor))
         if factor is None or parts.factor is not factor:
             return picked
         # A bad id reads as +0 whatever the global scale holds.
@@ -109,7 +121,7 @@ class Quantized(Value):
             _mark_global_scale(self._parts.factor)
         stored = [(data.detail, parts.data._node), (scales.detail, parts.scales._node)]
         write(stored, at, (parts.format, self.shape[-1]))
-        return _decode(parts)
+        return decode(parts)
 
 
 def quantize(
@@ -120,19 +132,53 @@ def quantize(
     layout: str = "linear",
     rule: str | None = None,
     bank: bool = False,
+    groups: Groups | None = None,
 ) -> Value:
     """Quantizes along the last axis. Returned from an operator, it is a `QuantizedTensor`.
 
     The leading axes are rows of one matrix. With `bank`, the first counts matrices, each with its
     own tiles and its own entry of `global_scale`. `rule` overrides the format's scale rule.
+    The grouped layout takes `groups`, and a `global_scale` for each of their matrices, which the
+    result does not carry.
     """
     x = Value(floating(x))
     check_format(format, x.shape)
+    recipe = format if rule is None else attrs.evolve(format, rule=rule)
+    if groups is not None:
+        return _quantize_grouped(x, format, recipe, global_scale, layout, groups)
     factor = _checked_factor(format, global_scale, x.shape, layout, bank)
     if factor is not None:
         _mark_global_scale(factor)
-    parts = _encode(x, format if rule is None else attrs.evolve(format, rule=rule), factor)
+    parts = _encode(x, recipe, factor)
     return Quantized(attrs.evolve(parts, format=format, layout=layout, bank=bank))
+
+
+def _quantize_grouped(
+    x: Value, format: Format, recipe: Format, factors: Any, layout: str, groups: Groups
+) -> Value:
+    if layout != "grouped" or layout not in format.layouts or not isinstance(groups, Groups):
+        raise mistake(
+            'groups is an mg.Groups, and goes with layout="grouped" and byte-sized scales'
+        )
+    per_matrix = isinstance(factors, Value) and len(factors.shape) == 1
+    if len(x.shape) != 2 or (not per_matrix if format.global_scale else factors is not None):
+        need = "a global scale for each matrix" if format.global_scale else "no global scale"
+        raise mistake(f"grouped {format} takes rows and columns, and {need}")
+    groups._bind(x.shape[0], factors.shape[0] if per_matrix else None)
+    parts = _encode(x, recipe, factors[groups.index] if per_matrix else None)
+    places = groups._scale_places()
+    return Quantized(attrs.evolve(parts, format=format, factor=None, layout=layout, places=places))
+
+
+def without_global_scale(x: Value, why: str) -> Value:
+    """x, where a call whose x carries a global scale is refused with the reason `why`."""
+    if not isinstance(x, Quantized) or x._parts.factor is None:
+        return x
+    node = x._parts.factor._node
+    if node.op != "load" or node.detail.role != "input":
+        raise mistake(f"this value carries a global scale, but {why}")
+    node.detail.refusal = str(why)
+    return Quantized(attrs.evolve(x._parts, factor=None, sole_factor=None))
 
 
 def assemble(
@@ -161,7 +207,7 @@ def assemble(
 
 
 def check_format(format: object, shape: Shape) -> None:
-    if not isinstance(format, Format):
+    if not isinstance(format, Format) or format._arrangement:
         raise mistake(f"expected a format such as mg.nvfp4, not {format!r}")
     if not shape or isinstance(shape[-1], Extent):
         raise mistake(f"{format} needs a static last axis, but the shape is {show_shape(shape)}")
@@ -175,6 +221,8 @@ def check_format(format: object, shape: Shape) -> None:
 def _checked_factor(
     format: Format, global_scale: Operand | None, shape: Shape, layout: str, bank: bool
 ) -> Value | None:
+    if layout == "grouped":
+        raise mistake("the grouped layout needs groups=")
     if layout not in format.layouts:
         layouts = either([*map(repr, format.layouts)])
         raise mistake(f"the layout of {format} is {layouts}, not {layout!r}")
@@ -220,7 +268,7 @@ def _scale_value(scales: Value, format: Format) -> Value:
     return Value(builder.add(f"{format.scale}_value", [node], node.shape, f32))
 
 
-def _decode(parts: Parts) -> Value:
+def decode(parts: Parts) -> Value:
     shape = parts.shape
     codes = Value(builder.add("decode", [parts.data._node], shape, f32, parts.format.element))
     scale = named(_scale_value(parts.scales, parts.format), "scale")

@@ -8,7 +8,17 @@ import attrs
 
 from mirgen.errors import MirgenError
 from mirgen.language.declaration import Declaration, Settings, check_size
-from mirgen.language.dims import Dim, Extent, Shape, Size, dims_of, evaluate, show_shape, term_of
+from mirgen.language.dims import (
+    UNLIMITED,
+    Dim,
+    Extent,
+    Shape,
+    Size,
+    dims_of,
+    evaluate,
+    show_shape,
+    term_of,
+)
 
 
 @attrs.frozen
@@ -36,7 +46,12 @@ def settle(
 ) -> Sizing:
     """Solves for every dim and checks each axis. `given` holds dims passed by name."""
     sizes = dict(given)
-    origins = dict.fromkeys(given, "")
+    for name, dim in declaration.dims.items():
+        if name in declaration.parameters and name not in given:
+            if declaration.signature.parameters[name].default is not None:
+                raise MirgenError(f"{dim} must be an int, not None")
+            sizes[name] = UNLIMITED
+    origins = dict.fromkeys(sizes, "")
     for name, size in given.items():
         if not isinstance(size, Extent):
             check_size(declaration.dims[name], size)

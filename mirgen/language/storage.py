@@ -8,16 +8,32 @@ from typing import Any
 from mirgen.language import builder, elementwise
 from mirgen.language.declaration import Settings
 from mirgen.language.dims import Shape, resolve, show_shape, static_size, term_of
-from mirgen.language.graph import Addressing, Buffer, Node, QuantizedBuffers, Result, Role, Store
+from mirgen.language.functions import concat
+from mirgen.language.graph import (
+    Addressing,
+    Buffer,
+    Node,
+    QuantizedBuffers,
+    Result,
+    Role,
+    Store,
+    reachable,
+)
 from mirgen.language.locations import mistake
 from mirgen.language.names import check_name
 from mirgen.language.parameters import Tensor
 from mirgen.language.quantization import Parts, Quantized, check_format
+from mirgen.language.scattering import Scattered
 from mirgen.language.types import DType, Format, boolean, f32, u8
 from mirgen.language.values import Value, node_of
 
 # A named tuple has these already.
 _TUPLE_METHODS = frozenset({"count", "index"})
+_ARRANGED: dict[str | None, tuple[Addressing, Addressing]] = {
+    None: ("dense", "scales"),
+    "packed": ("packed", "packed"),
+    "grouped": ("dense", "tiled"),
+}
 _ADDRESSING: dict[str, Addressing] = {"linear": "dense", "column": "scales", "tiled": "tiled"}
 
 
@@ -53,11 +69,13 @@ def argument(name: str, tensor: Tensor, settings: Settings, spanning: frozenset[
         is_factor = tensor.is_factor(settings, type)
         addressing = "ids" if tensor.holds_ids else "factor" if is_factor else "dense"
         return part("", type, shape, role, addressing)
+    type, arrangement = type._plain, type._arrangement
     check_format(type, shape)
     leading, length = shape[:-1], int(shape[-1])
-    data = part(".data", u8, (*leading, length // type.per_byte), role)
+    ways: tuple[Addressing, Addressing] = _ARRANGED[arrangement]
+    data = part(".data", u8, (*leading, length // type.per_byte), role, ways[0])
     scales = part(
-        ".scales", type.scale_storage, (*leading, type.scale_columns(length)), role, "scales"
+        ".scales", type.scale_storage, (*leading, type.scale_columns(length)), role, ways[1]
     )
     factor = sole = None
     if type.global_scale:
@@ -65,7 +83,7 @@ def argument(name: str, tensor: Tensor, settings: Settings, spanning: frozenset[
         factor = part(".global_scale", f32, shape[:1] if several else (), "input", "factor")
         if spans and len(shape) == 2:
             sole = part(".sole_global_scale", f32, (), "input", "factor")
-    return Quantized(Parts(type, data, scales, factor, sole_factor=sole))
+    return Quantized(Parts(type, data, scales, factor, sole_factor=sole, arrangement=arrangement))
 
 
 def keyed(returned: Any) -> dict[str, Any]:
@@ -85,12 +103,17 @@ def keyed(returned: Any) -> dict[str, Any]:
 
 def keep(value: Value, name: str, role: Role) -> Result:
     """Has `value` stored in buffers of its own."""
+    if isinstance(value, Scattered):
+        return _keep_scattered(value, name, role)
     if not isinstance(value, Quantized) or value._parts.layout is None:
         return _keep_node(node_of(value), name, role)
     parts = value._parts
     layout = str(parts.layout)
     quantized = (parts.format, value.shape[-1])
     data = _keep_node(parts.data._node, f"{name}.data", role, "dense", quantized)
+    if parts.layout == "grouped":
+        scales = _keep_grouped_scales(parts, f"{name}.scales", role, quantized)
+        return QuantizedBuffers(parts.format, layout, False, data, scales, None)
     scales = _keep_node(parts.scales._node, f"{name}.scales", role, _ADDRESSING[layout], quantized)
     scales.bank = parts.bank
     factor = None
@@ -100,6 +123,50 @@ def keep(value: Value, name: str, role: Role) -> Result:
         passes = node.op == "load" and node.detail.role == "input" and "." not in node.detail.name
         factor = node.detail if passes else _keep_node(node, f"{name}.global_scale", role)
     return QuantizedBuffers(parts.format, layout, parts.bank, data, scales, factor)
+
+
+def keep_early(node: Node, name: str) -> Node:
+    """Has `node` stored by a launch of its own, ahead of the pending one, and loads it again."""
+    state = builder.current()
+    made = {store.buffer for store in state.early_stores}
+    if any(one.op == "load" and one.detail in made for one in reachable([node])):
+        state.flush_early(state.callers[-1])
+    buffer = new_buffer(name, node.dtype, node.shape, "temporary")
+    # A product never stores what it makes of rows in no group.
+    buffer.partial = True
+    state.early_stores.append(Store(buffer, node))
+    return builder.load(buffer)
+
+
+def _keep_scattered(value: Scattered, name: str, role: Role) -> Buffer:
+    rows = elementwise.cast(value._rows, u8) if value.dtype is boolean else value._rows
+    buffer = new_buffer(name, rows.dtype, value.shape, role)
+    buffer.partial = buffer.zeroed = True
+    builder.current().stores.append(Store(buffer, rows, value._ids, at_axes=len(value._leading)))
+    return buffer
+
+
+def _keep_grouped_scales(
+    parts: Parts, name: str, role: Role, quantized: tuple[Format, int]
+) -> Buffer:
+    """The buffer has whole tiles of columns, so that the stores write all of their padding."""
+    places, scales = parts.places, parts.scales._node
+    if places is None:
+        return _keep_node(scales, name, role, "tiled")
+    spare = -int(scales.shape[-1]) % 4
+    zero = elementwise.cast(elementwise.constant(0), u8)
+    if spare:
+        scales = concat(
+            [parts.scales, Value(builder.broadcast(zero, (scales.shape[0], spare)))]
+        )._node
+    buffer = new_buffer(name, u8, (places.size, scales.shape[-1]), role, "tiled")
+    buffer.partial = buffer.zeroed = True
+    zeros = builder.broadcast(zero, (*places.padding.shape, scales.shape[-1]))
+    builder.current().stores += [
+        Store(buffer, scales, places.rows._node, None if spare else quantized),
+        Store(buffer, zeros, places.padding._node),
+    ]
+    return buffer
 
 
 def _keep_node(
@@ -127,14 +194,18 @@ def read(result: Result) -> Value:
         return Value(builder.load(result))
     factor = None if result.global_scale is None else read(result.global_scale)
     data, scales = read(result.data), read(result.scales)
-    return Quantized(Parts(result.format, data, scales, factor, result.layout, result.bank))
+    arrangement = "grouped" if result.layout == "grouped" else None
+    parts = Parts(
+        result.format, data, scales, factor, result.layout, result.bank, None, arrangement
+    )
+    return Quantized(parts)
 
 
 def buffers_behind(value: Value) -> dict[str, Buffer] | None:
     """The buffers that hold exactly `value`, by suffix, or None if it is computed."""
     nodes = {}
     if isinstance(value, Quantized):
-        parts = value._parts
+        parts = value._readable
         nodes = {".data": parts.data._node, ".scales": parts.scales._node}
         if parts.factor is not None:
             nodes[".global_scale"] = parts.factor._node

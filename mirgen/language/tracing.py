@@ -31,11 +31,20 @@ class Results(dict[str, Value]):
 
 
 def trace(declaration: Declaration, settings: Settings) -> Program:
-    return copy_context().run(_trace, declaration, settings)
+    first = Builder()
+    program = copy_context().run(_trace, declaration, settings, first)
+    if not first.unsized_groups:
+        return program
+    # Some `groups.index` came before the product that tells how many rows it has.
+    for number, error in first.unsized_groups.items():
+        if number not in first.group_sizes:
+            raise error
+    second = Builder()
+    second.group_sizes = first.group_sizes
+    return copy_context().run(_trace, declaration, settings, second)
 
 
-def _trace(declaration: Declaration, settings: Settings) -> Program:
-    state = Builder()
+def _trace(declaration: Declaration, settings: Settings, state: Builder) -> Program:
     builder.active.set(state)
     locations.tracer.set((sys._getframe(), declaration.location))
     sizes: dict[str, Size] = {
@@ -59,7 +68,9 @@ def _trace(declaration: Declaration, settings: Settings) -> Program:
             if type(value) is Value and name not in declaration.parameters:
                 state.names[value._own_node] = name
     launches, buffers = tuple(state.launches), tuple(state.buffers)
-    return Program(declaration, settings, launches, buffers, results, state.names)
+    return Program(
+        declaration, settings, launches, buffers, results, state.names, state.requirements
+    )
 
 
 def _argument(
@@ -154,6 +165,9 @@ def _bind(
     # The callee's dims are declared ones, which the caller's scope knows nothing of.
     with _setting(dims.scope, None):
         sizes = settle(declaration, settings, shapes, named, spanning=False).sizes
+    for name, size in sizes.items():
+        if (most := declaration.dims[name].max) is not None:
+            builder.current().require(most - size, f"{name} must be at most {most}")
     arguments |= {name: size for name, size in sizes.items() if name in arguments}
     settings |= {name: int(size) for name, size in sizes.items() if declaration.dims[name].static}
     return arguments, settings, sizes

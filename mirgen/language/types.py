@@ -70,6 +70,7 @@ class Format:
     rule: str = attrs.field()
     global_scale: bool = False
     min_amax: float = 1e-4
+    _arrangement: str | None = attrs.field(default=None, kw_only=True)
 
     @rule.default
     def _first_rule(self) -> str:
@@ -95,7 +96,21 @@ class Format:
             raise mistake(f"{self}: min_amax must be finite and not negative")
 
     def __repr__(self) -> str:
-        return self.name
+        return f"{self.name}.{self._arrangement}" if self._arrangement else self.name
+
+    @property
+    def packed(self) -> "Format":
+        """In `variants`: weights of this format, as `mg.pack` returns them."""
+        return attrs.evolve(self, arrangement="packed")
+
+    @property
+    def grouped(self) -> "Format":
+        """In `variants`: rows of this format, with their scales in the grouped layout."""
+        return attrs.evolve(self, arrangement="grouped")
+
+    @property
+    def _plain(self) -> "Format":
+        return attrs.evolve(self, arrangement=None) if self._arrangement else self
 
     @property
     def per_byte(self) -> int:
@@ -109,7 +124,7 @@ class Format:
 
     @property
     def layouts(self) -> tuple[str, ...]:
-        return ("linear", "column") if self.scale is f32 else ("linear", "tiled")
+        return ("linear", "column") if self.scale is f32 else ("linear", "tiled", "grouped")
 
     def fits(self, row_length: int) -> bool:
         return row_length % (self.block or self.per_byte) == 0

@@ -1,5 +1,6 @@
 """Evaluates a Program's graph node by node."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from mirgen.language import locations
 from mirgen.language.dims import concrete, evaluate, term_of
 from mirgen.language.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch, reachable
 from mirgen.language.types import f32
-from mirgen.reference import numerics
+from mirgen.reference import numerics, products
 from mirgen.reference.numerics import Array
 
 # Sees each computed node with its widened inputs and its result, and returns the result to use.
@@ -45,12 +46,14 @@ class Interpreter:
                 value = numerics.convert(
                     numerics.widen(value, store.value.dtype), store.buffer.dtype
                 )
+            rows = ... if store.mask is None else values[store.mask]
             if store.at is None:
-                target[...] = value
-            else:
-                ids = values[store.at].astype(np.int64)
-                live = (ids >= 0) & (ids < len(target))
-                target[ids[live]] = value[live]
+                target[rows] = value[rows]
+                continue
+            ids, leading = values[store.at].astype(np.int64)[rows], target.shape[: store.at_axes]
+            live = (ids >= 0) & (ids < math.prod(leading))
+            if live.any():
+                target[np.unravel_index(ids[live], leading)] = value[rows][live]
 
     def _run_template(self, launch: TemplateLaunch) -> None:
         declaration = launch.declaration
@@ -125,6 +128,10 @@ class Interpreter:
                 return np.broadcast_to(inputs[0][window][tuple(map(slice, shape))], shape)
             case "gather":
                 return _gather(inputs[0], inputs[1].astype(np.int64), node.detail, shape)
+            case "find_group":
+                return products.find_groups(inputs[0], inputs[1], shape[0])
+            case "product":
+                return self._product(node, inputs)
             case "concat" if len({array.dtype for array in inputs}) == 1:
                 return np.concatenate(inputs, node.detail)
         wide = [
@@ -135,6 +142,10 @@ class Interpreter:
         if result.dtype == np.float32:
             result = numerics.convert(result, f32)
         return result if self.observer is None else self.observer(node, wide, result)
+
+    def _product(self, node: Node, inputs: list[Array]) -> Array:
+        result = numerics.convert(products.multiply(node.detail, inputs), f32)
+        return result if self.observer is None else self.observer(node, inputs, result)
 
 
 def _compute(node: Node, inputs: list[Array]) -> Any:
