@@ -21,13 +21,17 @@ def show(
     """Print a variant's CUDA, schedule, registers and spills."""
     targets = sorted(set(map(parse_target, arch))) if arch else local_targets()[0]
     _, variant = pick_variant(words)
-    kernels = variant.plan.kernels
-    for step, kernel in enumerate(kernels, 1):
+    steps = variant.plan.kernels[-1].step + 1
+    for kernel in variant.plan.kernels:
+        own_targets = [target for target in targets if kernel.runs_on(target.capability)]
+        if not own_targets:
+            continue
         if not summary:
             typer.echo(kernel.source)
-        title = variant.label + (f", kernel {step} of {len(kernels)}" if len(kernels) > 1 else "")
+        title = variant.label + (f", kernel {kernel.step + 1} of {steps}" if steps > 1 else "")
+        title += f", schedule {kernel.schedule}" if kernel.schedule else ""
         # As comments, so that the output still compiles.
-        for line in (title, *_schedule(kernel), *_resources(kernel, targets, variant.label)):
+        for line in (title, *_schedule(kernel), *_resources(kernel, own_targets, variant.label)):
             typer.echo(f"// {comment(line)}")
 
 

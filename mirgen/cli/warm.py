@@ -57,6 +57,7 @@ def warm(
         for variant in _listed_variants(specs or [None])
         for kernel in variant.plan.kernels
         for target in targets
+        if kernel.runs_on(target.capability)
     )
     missing = [
         job

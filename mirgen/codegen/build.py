@@ -4,30 +4,49 @@ from collections.abc import Iterator
 
 import attrs
 
+from mirgen.codegen.fusion import obstacles, park, products_in
 from mirgen.codegen.plan import Kernel, Plan, Temporary
+from mirgen.codegen.product_kernel import write_product_kernels
 from mirgen.codegen.row_kernel import write_row_kernel
 from mirgen.codegen.template_kernel import write_template_kernel
 from mirgen.language.dims import term_of
 from mirgen.language.graph import Buffer, Node, Program, RowLaunch, Store, TemplateLaunch
+from mirgen.language.types import boolean, u8
 
 
 def build_plan(program: Program) -> Plan:
-    kernels: list[Kernel] = []
-    buffers = list(program.buffers)
+    steps: list[list[Kernel]] = []
+    buffers, names = list(program.buffers), dict(program.names)
     in_place: frozenset[tuple[Buffer, Buffer]] = frozenset()
+    zeroed: set[Buffer] = set()
     pending = list(reversed(program.launches))
     while pending:
         launch = pending.pop()
+        whole = attrs.evolve(program, buffers=tuple(buffers), names=names)
         if isinstance(launch, TemplateLaunch):
-            kernels.append(write_template_kernel(program, launch))
+            steps.append([write_template_kernel(program, launch)])
             continue
-        written = write_row_kernel(attrs.evolve(program, buffers=tuple(buffers)), launch)
-        if written.races:
-            # The first half gets a schedule of its own, under which other stores may race.
-            pending += reversed([*_defer_stores(launch, written.races, buffers)])
+        if in_the_way := obstacles(launch):
+            pending += reversed(park(launch, in_the_way[0], buffers, names))
+            continue
+        if products_in(launch.roots):
+            step = write_product_kernels(whole, launch)
         else:
-            kernels.append(written.kernel)
-            in_place = written.in_place
+            written = write_row_kernel(whole, launch)
+            if written.races:
+                # The first half gets a schedule of its own, under which other stores may race.
+                pending += reversed([*_defer_stores(launch, written.races, buffers)])
+                continue
+            step, in_place = [written.kernel], written.in_place
+        fresh = [
+            store.buffer
+            for store in launch.stores
+            if store.buffer.zeroed and store.buffer not in zeroed
+        ]
+        zeroed.update(fresh)
+        partial = tuple(dict.fromkeys(buffer.name for buffer in fresh))
+        steps.append([attrs.evolve(kernel, partial=partial) for kernel in step])
+    kernels = [attrs.evolve(one, step=number) for number, step in enumerate(steps) for one in step]
     temporaries = tuple(
         Temporary(
             one.name, one.dtype.name, tuple(map(term_of, one.shape)), one.addressing, one.bank
@@ -46,17 +65,19 @@ def _defer_stores(
     first: list[Store] = []
     second: list[Store] = []
 
-    def park(node: Node, name: str) -> Node:
-        buffer = Buffer(f"{name}.{len(buffers)}", node.dtype, node.shape, "temporary")
+    def hold(node: Node, name: str) -> Node:
+        dtype = u8 if node.dtype is boolean else node.dtype
+        buffer = Buffer(f"{name}.{len(buffers)}", dtype, node.shape, "temporary")
         buffers.append(buffer)
         first.append(Store(buffer, node))
-        return Node(len(first), "load", (), node.shape, node.dtype, buffer, node.location)
+        return Node(len(first), "load", (), node.shape, dtype, buffer, node.location)
 
     for store in launch.stores:
         if store.buffer in races:
-            value = park(store.value, f"{store.buffer.name}.new")
-            at = store.at and park(store.at, f"{store.buffer.name}.ids")
-            second.append(attrs.evolve(store, value=value, at=at))
+            value = hold(store.value, f"{store.buffer.name}.new")
+            at = store.at and hold(store.at, f"{store.buffer.name}.ids")
+            mask = store.mask and hold(store.mask, f"{store.buffer.name}.mask")
+            second.append(attrs.evolve(store, value=value, at=at, mask=mask))
         else:
             first.append(store)
     return (RowLaunch(launch.declaration, tuple(stores)) for stores in (first, second))

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from mirgen.codegen.index import Index
-from mirgen.codegen.locals import UNIFORM, Formula, Local, Routine
+from mirgen.codegen.locals import UNIFORM, Formula, Local, Routine, merge
 from mirgen.codegen.lowering import Fragments, Lowering
 from mirgen.codegen.positions import Position
 from mirgen.codegen.threads import Sweep, Threads
-from mirgen.language.dims import static_size
+from mirgen.language.dims import UNLIMITED, static_size, term_of
 from mirgen.language.graph import LEAVES, MOVES, REDUCTIONS, Node
 from mirgen.language.requests import WARP
 from mirgen.schedule.rows import power_of_two_in, reduces_neighbours
@@ -45,6 +45,7 @@ class Cooperation:
         self._partial_bytes = 0
         self._partials: dict[str, Local] = {}
         lowering.rules |= dict.fromkeys(REDUCTIONS, self._reduce)
+        lowering.rules["find_group"] = self._find_group
         self._costs: dict[Node, int] = {}
         self._teams: dict[Node, int] = {}
         for node in nodes:
@@ -121,6 +122,33 @@ class Cooperation:
             width,
             Sweep(chunk, term, None),
             finish if team > 1 else (),
+        )
+
+    def _find_group(self, node: Node, position: Position, local: Local) -> None:
+        """The threads that share a row look at different groups, and keep the one that holds it."""
+        lowering, (rows, offsets) = self._lowering, node.inputs
+        if lowering.narrows(node, position, local, 1):
+            return
+        spread, count = position.spread, rows.shape[0]
+        lane = spread.lane or self._threads.thread
+        team = math.gcd(spread.lanes, lane.team)
+        term = self._locals.loop("first", UNLIMITED, unrolled=False)
+        total = lowering.fields.size(term_of(count), enclosed=True)
+        term.bound = f"({total} + {team - 1}) / {team}"
+        code = f"min(i64({term} * {team} + {Index.of(lane) % team}), i64({total} - 1))"
+        group = self._locals.scalar("candidate", "i64", code, merge([term.spread, lane.spread]))
+        own = Position.of([lowering.entry(group, count)], rows.shape)
+        within = (
+            f"u64({position.coordinates(node.shape)[0]}) - {lowering.fragment(offsets, own, 1)}"
+        )
+        found = local.itself
+        local.definition = Routine(
+            head=(f"{found} = -1;",),
+            variable=term,
+            body=(
+                f"if (u64({within}) < u64({lowering.fragment(rows, own, 1)})) {found} = {group};",
+            ),
+            tail=(f"{found} = reduce_lanes<Max, {team}>(int({found}));",) if team > 1 else (),
         )
 
     def _term(self, count: int) -> Local | None:

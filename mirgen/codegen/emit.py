@@ -226,7 +226,7 @@ class Emitter:
             indent + self._declare(one, variable.size) for one, _ in inner if one in self._kept
         )
         unroll = "UNROLL " if variable.unrolled else ""
-        yield f"{indent}{unroll}for (int {name} = 0; {name} < {variable.size}; ++{name}) {{"
+        yield f"{indent}{unroll}for (int {name} = 0; {name} < {variable.bound or variable.size}; ++{name}) {{"
         yield from self._print(inner, indent + "  ")
         yield from (f"{indent}  {self._code(code)}" for code in routine.body)
         yield f"{indent}}}"

@@ -10,7 +10,19 @@ import attrs
 TEMPLATES = Path(__file__).parent.parent / "templates"
 
 # A file may use what the files before it define.
-_FILES = ("instructions", "numbers", "memory", "layouts", "functions", "reductions", "quantize")
+_FILES = (
+    "instructions",
+    "mma_instructions",
+    "hopper_instructions",
+    "numbers",
+    "memory",
+    "layouts",
+    "functions",
+    "reductions",
+    "quantize",
+    "weights",
+    "tiles",
+)
 
 _COMMENT = re.compile(r"//.*")
 _WORD = re.compile(r"[A-Za-z_]\w*")
@@ -45,7 +57,9 @@ def _helpers() -> list[_Helper]:
             code = re.sub(r"^(template|#if).*", "", _COMMENT.sub("", text), flags=re.MULTILINE)
             match = _NAME.search(code)
             assert match is not None, text
-            helpers.append(_Helper(match[1] or match[2], text, words_of(text), file == _FILES[0]))
+            helpers.append(
+                _Helper(match[1] or match[2], text, words_of(text), file.endswith("instructions"))
+            )
     return helpers
 
 

@@ -95,6 +95,8 @@ class Local:
     team: int = 1
     # For a loop's variable: whether the loop is unrolled, so that values can outlive it.
     unrolled: bool = True
+    # For a loop that runs a number of times known only at run time: the code of that number.
+    bound: str = ""
     # For a row number from ids: -1 says that the id was out of range.
     checked: bool = False
     # For a load: the registers that it fills.

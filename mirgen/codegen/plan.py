@@ -13,10 +13,21 @@ from mirgen.language.dims import Term
 #   pointer, ids, factor    a buffer's address: plain, or in the struct of that name
 #   stride, rows            an axis's stride in elements: plain, or as a RowStride
 #   layout                  a ScaleLayout
+#   matrices, map           a buffer as Matrices; as a TensorMap of boxes of `box` rows and bytes
 #   scalar                  a Scalar parameter; `type` is the type that it is passed as
 #   size, constant          the value of a Term; a number
 Kind: TypeAlias = Literal[
-    "pointer", "ids", "factor", "stride", "rows", "layout", "scalar", "size", "constant"
+    "pointer",
+    "ids",
+    "factor",
+    "stride",
+    "rows",
+    "layout",
+    "matrices",
+    "map",
+    "scalar",
+    "size",
+    "constant",
 ]
 
 
@@ -27,6 +38,7 @@ class Field:
     source: Term | float
     axis: int = 0
     type: str = "i64"
+    box: tuple[int, int] = (0, 0)
 
 
 @attrs.frozen
@@ -57,7 +69,20 @@ class Kernel:
     contiguous: tuple[str, ...] = ()
     # Buffers that the host zeroes just before it.
     cleared: tuple[str, ...] = ()
+    # Buffers that it stores only in part, which the host zeroes unless they came as `out=`.
+    partial: tuple[str, ...] = ()
     reason: str = ""
+    # Kernels of one step are alternatives. The first runs that is for this GPU, whose `limit` is
+    # not negative, and whose `alignments` hold; the last always may.
+    step: int = 0
+    schedule: str = ""
+    hopper: bool | None = None
+    limit: Term = 0
+    # If not 0, each block takes many tiles, and the grid is cut to this many a multiprocessor.
+    blocks_per_sm: int = 0
+
+    def runs_on(self, capability: int) -> bool:
+        return self.hopper in (None, capability == 90)
 
 
 @attrs.frozen

@@ -50,7 +50,11 @@ def write_row_kernel(program: Program, launch: RowLaunch) -> RowKernel:
             "recomputed too often; split it into the steps of an @mg.pipeline"
         ) from None
     for store in launch.stores:
-        if store.buffer.addressing == "tiled":
+        if (
+            store.buffer.addressing == "tiled"
+            and store.at is None
+            and store.buffer.role != "mutable"
+        ):
             padding = padding_section(store.buffer, schedule.block_threads, fields)
             sections[functions.take("pad_scales")] = padding
 

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from mirgen.codegen.addressing import Addresses, contiguous_run, guards
+from mirgen.codegen.addressing import Addresses, contiguous_run
 from mirgen.codegen.cooperation import Cooperation, guarded
 from mirgen.codegen.emit import Emitter
 from mirgen.codegen.fields import Fields
-from mirgen.codegen.index import Index
 from mirgen.codegen.locals import Local, Locals, Routine
 from mirgen.codegen.lowering import Access, Lowering
 from mirgen.codegen.positions import Position
+from mirgen.codegen.stores import store_statement
 from mirgen.codegen.text import Namer
 from mirgen.codegen.threads import Sweep, Threads
 from mirgen.language.dims import (
@@ -62,9 +62,7 @@ class SectionWriter:
         self._threads = Threads(self._locals, schedule)
         self._addresses = Addresses(self._locals, fields, written)
         self._lowering = Lowering(self._locals, fields, self._addresses, names)
-        self._nodes = reachable(
-            node for store in stores for node in (store.value, store.at) if node
-        )
+        self._nodes = reachable(node for store in stores for node in store.roots)
         self._cooperation = Cooperation(self._lowering, self._threads, self._nodes)
         self._axes = run_time_axes(stores[0].value.shape)
         self._rows, self._live_row = self._find_rows(self._axes)
@@ -169,7 +167,7 @@ class SectionWriter:
     def _cover(self, store: Store) -> tuple[Sweep, int, int]:
         """A sweep over the store, the width of its chunks, and the threads for each element."""
         if store.quantized is None:
-            scattered_elements = store.at is not None and len(store.buffer.shape) == 1
+            scattered_elements = store.at is not None and len(store.buffer.shape) == store.at_axes
             run = 1 if scattered_elements else contiguous_run(store.buffer)
             return self._cooperation.cover(store.value, run)
         # Data and scales share a sweep, so that each scale is found once.
@@ -179,36 +177,18 @@ class SectionWriter:
         return self._threads.sweep(chunks), max(1, size // chunks), max(1, chunks // size)
 
     def _store(self, store: Store) -> None:
-        buffer, lowering = store.buffer, self._lowering
         sweep, width, team = self._cover(store)
-        position = target = Position(self._rows, sweep.chunk // team * width)
-        value = lowering.fragment(store.value, position, width)
-        conditions: list[object] = [self._live_row, sweep.live]
-        conditions += [f"{sweep.chunk % team} == 0"] if team > 1 else []
+        position = Position(self._rows, sweep.chunk // team * width)
+        statement = store_statement(self._lowering, store, position, width)
+        leader = f"{sweep.chunk % team} == 0" if team > 1 else None
         lines, held = self._loops.setdefault(sweep.step, ([], []))
-        if store.at is not None:
-            coordinates = position.coordinates(store.value.shape)
-            rank, size = len(store.at.shape), buffer.shape[0]
-            row = lowering.checked_id(
-                store.at, Position.of(coordinates[:rank], store.at.shape), size
-            )
-            target = Position.of([lowering.entry(row, size), *coordinates[rank:]], buffer.shape)
-            conditions += guards(Position((row,), Index()))
-            held.append(row)
-        elif team == 1 and (position.index.terms or self._schedule.threads_per_row == 1):
-            self._exclusive[buffer] = Access(buffer, position, width)
-        if buffer.addressing == "tiled":
-            coordinates = target.coordinates(buffer.shape)
-            matrix, tiled_row = self._addresses.tiles(buffer, coordinates)
-            place = f"{matrix}, {tiled_row}, {coordinates[-1]}"
-            statement = f"store_tiled<{int(buffer.shape[-1])}>({place}, {value});"
-        else:
-            value = lowering.packed(value, buffer.dtype)
-            statement = (
-                f"store<ALIGNED>({self._addresses.pointer(buffer, target, width)}, {value});"
-            )
-        lines.append(guarded(conditions, statement))
-        held.append(value)
+        lines.append(
+            guarded([self._live_row, sweep.live, leader, *statement.conditions], statement.code)
+        )
+        held += statement.held
+        alone = position.index.terms or self._schedule.threads_per_row == 1
+        if store.at is None and team == 1 and alone:
+            self._exclusive[store.buffer] = Access(store.buffer, position, width)
 
 
 def padding_section(buffer: Buffer, block_threads: int, fields: Fields) -> Section:

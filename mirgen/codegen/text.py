@@ -88,6 +88,8 @@ def size_code(term: Term, names: dict[str, str], enclosed: bool = False) -> str:
     if isinstance(term, str):
         return names[term]
     symbol, left, right = term
+    if symbol == "min":
+        return f"min(i64({size_code(left, names)}), i64({size_code(right, names)}))"
     code = (
         f"{size_code(left, names, symbol not in '+-')} {symbol[0]} "
         f"{size_code(right, names, symbol != '+')}"

@@ -63,9 +63,10 @@ def _variant_entries(launcher: Launcher, kernels: dict[str, str]) -> list[dict[s
     for settings in launcher.declaration.variants:
         variant = launcher.variant(settings)
         plan, stored = variant.plan, []
-        for step, kernel in enumerate(plan.kernels, 1):
+        for kernel in plan.kernels:
             if kernel.source not in kernels:
-                stem = _stem(variant) + (f".{step}" if len(plan.kernels) > 1 else "")
+                stem = _stem(variant) + (f".{kernel.step + 1}" if plan.kernels[-1].step else "")
+                stem += f".{kernel.schedule}" if kernel.schedule else ""
                 kernels[kernel.source] = _free_name(f"kernels/{stem}", ".cu", kernels.values())
             stored.append(attrs.evolve(kernel, source=kernels[kernel.source]))
         data = to_data(attrs.evolve(plan, kernels=tuple(stored)))

@@ -41,6 +41,9 @@ class Library(ABC):
     def address(self, array: Any) -> int:
         return self.read(array)[1]
 
+    def contiguous_copy(self, array: Any) -> Any:
+        return array.copy(order="C")
+
     def as_bytes(self, array: Any) -> Any:
         return array.view(np.uint8)
 
@@ -165,6 +168,9 @@ class _Torch(Library):
 
     def address(self, array: Any) -> int:
         return array.data_ptr()  # type: ignore[no-any-return]
+
+    def contiguous_copy(self, array: Any) -> Any:
+        return array.detach().clone(memory_format=self._torch.contiguous_format)
 
     def as_bytes(self, array: Any) -> Any:
         return array.view(self._torch.uint8)

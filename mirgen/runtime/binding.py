@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from mirgen.language.types import TENSOR_TYPES, DType, Format, e4m3, f32, u8
 from mirgen.runtime.operands import Operand, QuantizedOperand, describe
 from mirgen.runtime.placement import Placement
 from mirgen.runtime.quantized import SMALLEST_SCALE
+from mirgen.runtime.scale_layouts import tiled_bytes
 
 TYPES_BY_NAME = {dtype.name: dtype for dtype in TENSOR_TYPES}
 
@@ -71,6 +73,8 @@ def _type_of(tensor: Tensor, operand: Operand | QuantizedOperand, value: Any) ->
     found: Any
     if isinstance(operand, QuantizedOperand):
         found = operand.format
+        if operand.layout in ("packed", "grouped"):
+            found = getattr(found, operand.layout)
     elif operand.view is not None:
         found = TYPES_BY_NAME.get(operand.view.dtype, operand.view.dtype)
         if found is u8 and types.allows(e4m3) and not types.allows(u8):
@@ -93,6 +97,9 @@ def _type_of(tensor: Tensor, operand: Operand | QuantizedOperand, value: Any) ->
 
 
 def place_inputs(program: Program, inputs: Inputs) -> dict[str, Placement]:
+    for margin, problem in program.requirements.items():
+        if evaluate(margin, inputs.sizing.sizes) < 0:
+            raise MirgenError(problem)
     placements = {}
     for buffer in program.buffers:
         if buffer.role in ("input", "mutable"):
@@ -124,12 +131,31 @@ def _place_input(
         if operand.view is None and shape and not buffer.is_global_scale:
             raise MirgenError(f"{operand.name} must be an array, not {operand.kind.__name__}")
         return place(buffer, operand, shape)
+    if buffer.refusal and (operand.global_scale.view or operand.global_scale.kind is float):
+        raise MirgenError(f"{operand.name} carries a global scale, but {buffer.refusal}")
+    if buffer.addressing == "packed":
+        return attrs.evolve(
+            place(buffer, getattr(operand, part), shape),
+            layout="packed",
+            block=operand.format.block,
+        )
+    if part == "scales" and operand.layout == "grouped":
+        return place_grouped(buffer, operand.scales, shape)
     if part == "scales":
         logical = (*operand.shape[:-1], shape[-1]) if operand.layout == "tiled" else shape
         return attrs.evolve(
             place(buffer, operand.scales, logical), layout=operand.layout, bank=operand.bank
         )
     return place(buffer, operand.data if part == "data" else operand.global_scale, shape)
+
+
+def place_grouped(buffer: Buffer, operand: Operand, shape: tuple[int, ...]) -> Placement:
+    """Scales in the grouped layout, whose array may be longer than these groups need."""
+    needed = tiled_bytes(math.prod(shape[:-1]), shape[-1])
+    if operand.view is None or operand.view.size < needed:
+        size = operand.view.size if operand.view else 0
+        raise MirgenError(f"{operand.name} has {size} bytes, but these groups need {needed}")
+    return attrs.evolve(place(buffer, operand, shape), layout="tiled")
 
 
 def place(buffer: Buffer, operand: Operand, shape: tuple[int, ...]) -> Placement:

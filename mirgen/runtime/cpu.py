@@ -15,6 +15,7 @@ from mirgen.language.graph import Buffer, Program
 from mirgen.reference.interpreter import Interpreter, Observer
 from mirgen.runtime import scale_layouts
 from mirgen.runtime.arrays import library_of
+from mirgen.runtime.packed_layout import unpack_data, unpack_scales
 from mirgen.runtime.placement import Bindings, Placement
 
 # Lets `mirgen check` see, and nudge, what the reference computes.
@@ -36,7 +37,8 @@ def run_reference(
     arrays = {}
     for buffer in program.buffers:
         shape = concrete(buffer.shape, sizes)
-        if buffer.role in ("output", "temporary"):
+        kept = buffer.partial and buffer.role == "output" and placements[buffer.name].is_out
+        if buffer.role in ("output", "temporary") and not kept:
             arrays[buffer] = np.zeros(shape, buffer.dtype.numpy)
         else:
             placement = placements[buffer.name]
@@ -68,14 +70,25 @@ def _read(buffer: Buffer, shape: tuple[int, ...], placement: Placement, value: A
             if shape
             else array.ravel()[:1].sum()
         )
+    if placement.layout == "packed":
+        is_data = buffer.name.endswith(".data")
+        return (
+            unpack_data(array, shape) if is_data else unpack_scales(array, shape, placement.block)
+        )
     if placement.layout == "tiled":
-        array = scale_layouts.untile(array, placement.shape, placement.bank)
+        array = scale_layouts.untile(_in_use(array, placement), placement.shape, placement.bank)
     # A copy, so that a failing reference leaves the caller's array as it was.
-    return np.array(array.reshape(shape)) if buffer.role == "mutable" else array.reshape(shape)
+    return np.array(array.reshape(shape)) if buffer.role != "input" else array.reshape(shape)
+
+
+def _in_use(tiles: np.ndarray, placement: Placement) -> np.ndarray:
+    """Without the spare room that scales in the grouped layout may have."""
+    return tiles[..., : scale_layouts.tiled_shape(placement.shape, placement.bank)[-1]]
 
 
 def _write(array: np.ndarray, buffer: Buffer, placement: Placement, target: np.ndarray) -> None:
     if placement.layout == "tiled":
+        target = _in_use(target, placement)
         tiled = scale_layouts.tile(array.reshape(placement.shape), placement.bank).reshape(
             target.shape
         )

@@ -13,6 +13,7 @@ from typing import Any
 from mirgen.errors import MirgenError
 from mirgen.runtime.cache import fetch_cubin
 from mirgen.runtime.targets import target_of
+from mirgen.runtime.tensor_maps import Matrices, encode_for_gpu
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
@@ -147,6 +148,10 @@ class Gpu:
                 checked(result)
 
         return run
+
+    def tensor_map(self, address: int, matrices: Matrices, box: tuple[int, int]) -> bytes:
+        encoded: bytes = checked(encode_for_gpu(self._api, address, matrices, box))
+        return encoded
 
     def fill(self, address: int, word: int, count: int, stream: int) -> None:
         checked(self._api.cuMemsetD32Async(address, word, count, stream))

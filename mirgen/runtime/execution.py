@@ -7,6 +7,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import attrs
@@ -17,6 +18,8 @@ from mirgen.language.dims import evaluate
 from mirgen.runtime.driver import Gpu
 from mirgen.runtime.packing import Parameters, Slots
 from mirgen.runtime.placement import Bindings, Placement
+from mirgen.runtime.targets import Target
+from mirgen.runtime.tensor_maps import encode_for_emulator
 from mirgen.runtime.variant import Variant
 
 _MAX_GRID = 2**31 - 1
@@ -27,6 +30,13 @@ class Emulator:
 
     # Tests set this to run the hardware conversions of later targets.
     arch = 800
+    # Few, so that a block that takes many tiles does so in a small product too.
+    multiprocessors = 3
+    tensor_map = staticmethod(encode_for_emulator)
+
+    @property
+    def target(self) -> Target:
+        return Target(self.arch // 10)
 
     def function(self, source: str, entry: str, shared_bytes: int, label: str) -> Any:
         return _emulated(source, entry, self.arch)
@@ -57,18 +67,26 @@ def _emulated(source: str, entry: str, arch: int) -> Any:
 
 
 @attrs.frozen
-class _Step:
+class _Launch:
     parameters: Parameters
-    launch: Callable[[Any], None] | None
-    # The launch for any alignment, and per slot the address bits that call for it.
-    general: Callable[[Any], None] | None
-    masks: tuple[tuple[int, int], ...]
+    run: Callable[[Any], None]
+
+
+@attrs.frozen
+class _Step:
+    launch: _Launch | None
     # The slot and bytes of each buffer to zero first.
     clears: tuple[tuple[int, int], ...]
+    # Per slot, the address bits that call for the launch that takes any alignment.
+    masks: tuple[tuple[int, int], ...] = ()
+    general: Callable[[], _Launch | None] = lambda: None
 
 
 class KernelRunner:
     """The launches of one variant, for arguments of one geometry."""
+
+    # Tests set this to run a product's schedule on sizes that it would not be chosen for.
+    forced_schedule: str | None = None
 
     def __init__(
         self, device: Gpu | Emulator, variant: Variant, bindings: Bindings, first_free_slot: int
@@ -79,38 +97,49 @@ class KernelRunner:
         self._slots = Slots(first_free_slot)
         # The argument buffers are shared, and the driver releases the GIL while it reads them.
         self._lock = threading.Lock()
-        self._steps = [self._prepare(kernel) for kernel in variant.plan.kernels]
+        usable = [one for one in variant.plan.kernels if one.runs_on(device.target.capability)]
+        self._steps = [
+            self._prepare(list(step)) for _, step in groupby(usable, lambda one: one.step)
+        ]
 
-    def _prepare(self, kernel: Kernel) -> _Step:
+    def _prepare(self, kernels: list[Kernel]) -> _Step:
         placements, sizes = self._bindings.placements, self._bindings.sizes
-        for name in kernel.contiguous:
+        fallback = kernels[-1]
+        for name in fallback.contiguous:
             if not placements[name].array.is_contiguous:
                 raise MirgenError(f"{placements[name].name} must be contiguous")
-        parameters = Parameters(kernel, self._bindings, self._slots)
-        cleared = [placements[name] for name in kernel.cleared if placements[name].array.size]
-        clears = tuple((one.slot, one.array.extent[1]) for one in cleared)
-        grid, shared_bytes = evaluate(kernel.grid, sizes), evaluate(kernel.shared_bytes, sizes)
-        if grid > _MAX_GRID:
-            raise MirgenError(f"needs {grid} blocks, more than a launch can have")
-        if grid <= 0:
-            return _Step(parameters, None, None, (), clears)
-
-        def launcher(entry: str) -> Callable[[Any], None]:
-            function = self._device.function(
-                kernel.source, entry, shared_bytes, self._variant.label
-            )
-            return self._device.launcher(
-                function, grid, kernel.block, shared_bytes, parameters.address
-            )
-
-        if kernel.general_entry is None:
-            return _Step(parameters, launcher(kernel.entry), None, (), clears)
-        general = launcher(kernel.general_entry)
+        cleared = [placements[name] for name in fallback.cleared]
+        cleared += [placements[name] for name in fallback.partial if not placements[name].is_out]
+        clears = tuple((one.slot, one.array.extent[1]) for one in cleared if one.array.size)
+        forced = [one for one in kernels if one.schedule == self.forced_schedule]
+        kernel = next(iter(forced or (one for one in kernels if evaluate(one.limit, sizes) >= 0)))
+        # Rarely needed, so it is compiled only then. Its constants take their slots now.
+        general = cache(self._loader(fallback, fallback.general_entry or fallback.entry))
         wanted = [(placements[name], size) for name, size in kernel.alignments.items()]
-        if not all(placement.strides_align(size) for placement, size in wanted):
-            return _Step(parameters, general, None, (), clears)
+        mapped = [placements[str(field.source)] for field in kernel.fields if field.kind == "map"]
+        if not all(one.strides_align(size) for one, size in wanted) or not all(
+            one.matrices().is_mappable for one in mapped
+        ):
+            return _Step(general(), clears)
         masks = tuple((one.slot, size - 1) for one, size in wanted if size > one.array.itemsize)
-        return _Step(parameters, launcher(kernel.entry), general, masks, clears)
+        return _Step(self._loader(kernel, kernel.entry)(), clears, masks, general)
+
+    def _loader(self, kernel: Kernel, entry: str) -> Callable[[], _Launch | None]:
+        device, sizes = self._device, self._bindings.sizes
+        parameters = Parameters(kernel, self._bindings, self._slots, device.tensor_map)
+        grid, shared_bytes = evaluate(kernel.grid, sizes), evaluate(kernel.shared_bytes, sizes)
+
+        def load() -> _Launch | None:
+            if grid > _MAX_GRID:
+                raise MirgenError(f"needs {grid} blocks, more than a launch can have")
+            if grid <= 0:
+                return None
+            blocks = min(grid, kernel.blocks_per_sm * device.multiprocessors or grid)
+            function = device.function(kernel.source, entry, shared_bytes, self._variant.label)
+            run = device.launcher(function, blocks, kernel.block, shared_bytes, parameters.address)
+            return _Launch(parameters, run)
+
+        return load
 
     def regions(self, numbers: Sequence[Any]) -> list[tuple[int, int, bool]]:
         """The first byte of each array, the one past its last, and whether it may be written."""
@@ -138,10 +167,10 @@ class KernelRunner:
                 launch = step.launch
                 for slot, mask in step.masks:
                     if numbers[slot] & mask:
-                        launch = step.general
+                        launch = step.general()
                 if launch is not None:
-                    step.parameters.fill(numbers)
-                    launch(stream)
+                    launch.parameters.fill(numbers)
+                    launch.run(stream)
         for target, source in self._bindings.copies:
             self._copy(target, source, numbers, stream)
 

@@ -58,7 +58,7 @@ def flatten(
         elif value is None or kind is str:
             traits, number = value, 0
         elif isinstance(value, QuantizedTensor):
-            key += value._format, value._layout, value._bank
+            key += value._format, value._layout, value._bank, value._packed_shape
             factor = value._scale_target if is_out else value._global_scale
             flatten((value._data, value._scales, factor), key, numbers, leaves, is_out)
             continue

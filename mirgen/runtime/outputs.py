@@ -15,7 +15,7 @@ from mirgen.language.sizing import Sizing
 from mirgen.language.types import DType, e4m3
 from mirgen.runtime import scale_layouts
 from mirgen.runtime.arrays import Library
-from mirgen.runtime.binding import place
+from mirgen.runtime.binding import place, place_grouped
 from mirgen.runtime.operands import Operand, QuantizedOperand, describe
 from mirgen.runtime.placement import Placement
 from mirgen.runtime.quantized import QuantizedTensor
@@ -152,7 +152,9 @@ class Outputs:
                     self.library.allocator(view.shape, buffer.dtype, self.device)
                 )
             given = Operand(buffer.name, next(self.slots), self.library, view)
-        self.placements[buffer.name] = self._checked(buffer, given)
+            self.placements[buffer.name] = self._checked(buffer, given)
+        else:
+            self.placements[buffer.name] = attrs.evolve(self._checked(buffer, given), is_out=True)
         return given.slot
 
     def _checked(self, buffer: Buffer, given: Operand) -> Placement:
@@ -162,6 +164,8 @@ class Outputs:
         if view.dtype != buffer.dtype.name and (buffer.dtype, view.dtype) != (e4m3, "u8"):
             raise MirgenError(f"{given.name} is {view.dtype}, but must be {buffer.dtype}")
         shape = concrete(buffer.shape, self.sizing.sizes)
+        if buffer.addressing == "tiled" and buffer.partial:
+            return place_grouped(buffer, given, shape)
         wanted = fresh_view(
             self._shape(buffer), buffer.dtype, buffer.addressing, buffer.bank, self.device
         )[0]

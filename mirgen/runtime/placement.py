@@ -9,6 +9,7 @@ import attrs
 
 from mirgen.errors import MirgenError
 from mirgen.runtime import scale_layouts
+from mirgen.runtime.tensor_maps import Matrices
 from mirgen.runtime.views import View
 
 
@@ -22,7 +23,11 @@ class Placement:
     shape: tuple[int, ...]
     layout: str = "linear"
     bank: bool = False
+    # For packed weights: the columns that share a scale.
+    block: int = 0
     is_number: bool = False
+    # Whether it came as `out=`.
+    is_out: bool = False
 
     @property
     def array(self) -> View:
@@ -56,6 +61,19 @@ class Placement:
             return 0, 0
         run = math.prod(self.shape) // self.view.size
         return max(self.view.strides, key=abs), run if run > 1 else 0
+
+    def matrices(self) -> Matrices:
+        view, size = self.array, self.array.itemsize
+        if len(self.shape) == 3:
+            (count, matrix_stride), (rows, row_stride) = zip(
+                view.shape[:2], view.strides[:2], strict=True
+            )
+        else:
+            (count, matrix_stride), *runs = (1, 0), *view.runs(len(view.shape) - 1)
+            if len(runs) > 1:
+                raise MirgenError(f"the leading axes of {self.name} must merge into rows")
+            rows, row_stride = runs[0]
+        return Matrices(count, rows, view.shape[-1] * size, matrix_stride * size, row_stride * size)
 
     def _runs(self, axes: int) -> list[tuple[int, int]]:
         runs = self.array.runs(axes)

@@ -32,6 +32,7 @@ class QuantizedTensor(Generic[ArrayT]):
         "_format",
         "_global_scale",
         "_layout",
+        "_packed_shape",
         "_scale_target",
         "_scales",
     )
@@ -51,6 +52,7 @@ class QuantizedTensor(Generic[ArrayT]):
                 layouts = either([*map(repr, format.layouts)])
                 raise MirgenError(f"the layout of {format} is {layouts}, not {layout!r}")
             self._format, self._layout = format, layout
+            self._packed_shape: tuple[int, int] | None = None
             self._data: Any = _as_stored("data", data, format.element)
             self._scales: Any = _as_stored("scales", scales, format.scale)
             self._take_global_scale(_checked_global_scale(format, global_scale), borrowed=False)
@@ -65,7 +67,14 @@ class QuantizedTensor(Generic[ArrayT]):
         """For arrays that a launcher has made, where the checks would only cost time."""
         tensor = cls.__new__(cls)
         tensor._format, tensor._layout, tensor._bank = format, layout, bank
-        tensor._data, tensor._scales = data, scales
+        tensor._data, tensor._scales, tensor._packed_shape = data, scales, None
+        return tensor
+
+    def _packed(self, data: Any, scales: Any, global_scale: Any) -> QuantizedTensor[Any]:
+        """Matrices of this one's rows and columns, in the arrays of the packed layout."""
+        tensor = self._trusted(self._format, data, scales, "packed", bank=data.ndim == 3)
+        tensor._packed_shape = (self.shape[-2], self.shape[-1])
+        tensor._take_global_scale(global_scale, borrowed=True)
         return tensor
 
     def _take_global_scale(self, value: Any, borrowed: bool) -> None:
@@ -96,6 +105,8 @@ class QuantizedTensor(Generic[ArrayT]):
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the matrix that it stands for."""
+        if self._packed_shape is not None:
+            return (*self._data.shape[:-2], *self._packed_shape)
         return (*self._data.shape[:-1], self._data.shape[-1] * self._format.per_byte)
 
     def __repr__(self) -> str:
@@ -111,18 +122,21 @@ class QuantizedTensor(Generic[ArrayT]):
         block = self._format.block or self.shape[-1]
         if not picked or picked.step != 1 or picked.start % block or picked.stop % block:
             raise MirgenError(f"the last axis of {self} slices only into whole blocks of {block}")
-        per_byte = self._format.per_byte
-        data = self._data[(*rows, slice(picked.start // per_byte, picked.stop // per_byte))]
-        if self._layout == "linear":
-            scales = self._scales[(*rows, slice(picked.start // block, picked.stop // block))]
-        elif self._bank and tuple(data.shape[1 - is_int(rows[0]) :]) == tuple(self._data.shape[1:]):
-            scales = self._scales[rows[0]]
-        else:
-            raise MirgenError(f"{self} slices only into whole matrices of a bank")
         factor = self._global_scale
         if _count(factor) > 1:
             factor = factor.reshape(-1)
             factor = factor[rows[0]] if isinstance(rows[0], slice) else factor[rows[0], None]
+        if self._layout != "linear":
+            inner = zip([*rows[1:], columns], self.shape[1:], strict=True)
+            if not self._bank or any(range(size)[one] != range(size) for one, size in inner):
+                raise MirgenError(f"{self} slices only into whole matrices of a bank")
+            data, scales = self._data[rows[0]], self._scales[rows[0]]
+            if self._layout == "packed":
+                return self._packed(data, scales, factor)
+        else:
+            per_byte = self._format.per_byte
+            data = self._data[(*rows, slice(picked.start // per_byte, picked.stop // per_byte))]
+            scales = self._scales[(*rows, slice(picked.start // block, picked.stop // block))]
         part = QuantizedTensor(self._format, data, scales, factor, self._layout)
         part._take_global_scale(factor, borrowed=self._scale_target is None)
         return part
@@ -147,6 +161,8 @@ class QuantizedTensor(Generic[ArrayT]):
                 f"global_scale has {count} elements, but shape {shape} takes {allowed}"
             )
         wanted = (*shape[:-1], self._format.scale_columns(shape[-1]))
+        if self._layout == "grouped":
+            return self._check_grouped(wanted, scales)
         if self._layout == "tiled":
             return self._check_tiled(wanted, scales, several=count > 1)
         if scales.shape != wanted:
@@ -159,6 +175,16 @@ class QuantizedTensor(Generic[ArrayT]):
                 "and columns a multiple of 4 apart"
             )
         return True
+
+    def _check_grouped(self, logical: tuple[int, ...], scales: View) -> bool:
+        row_of_tiles = scale_layouts.tiled_bytes(1, logical[-1])
+        if len(logical) != 2 or scales.size % row_of_tiles or not scales.is_contiguous:
+            raise MirgenError(
+                f"scales has shape {scales.shape}, but the grouped layout is for rows and columns, "
+                f"with contiguous scales of a multiple of {row_of_tiles} bytes"
+            )
+        self._scales = self._scales.reshape(-1)
+        return False
 
     def _check_tiled(self, logical: tuple[int, ...], scales: View, several: bool) -> bool:
         single = scale_layouts.tiled_shape(logical, bank=False)

@@ -1,0 +1,225 @@
+"""Writes the kernels of a launch with matrix products: one for each schedule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from mirgen.codegen.callbacks import Callbacks
+from mirgen.codegen.fields import Fields
+from mirgen.codegen.fusion import Job, jobs_of, same_rows
+from mirgen.codegen.library import helper_names
+from mirgen.codegen.plan import Field, Kernel
+from mirgen.codegen.rendering import render_cuda
+from mirgen.codegen.row_kernel import RESERVED
+from mirgen.codegen.text import identifier
+from mirgen.language.dims import Term, ceil_divide, join, spell, term_of
+from mirgen.language.graph import Node, Program, RowLaunch
+from mirgen.language.types import e2m1, e4m3
+from mirgen.schedule.products import choose_products
+from mirgen.schedule.tiling import PANEL, Pass, Problem, Tiling
+
+_WIDEST_EPILOGUE = 8
+# What E4m3Scales in templates/device/weights.cuh leaves out of the sums.
+_E4M3_GAIN = 128
+
+
+def write_product_kernels(program: Program, launch: RowLaunch) -> list[Kernel]:
+    jobs = jobs_of(launch)
+    first = jobs[0].products[0]
+    grouping = first.detail.grouping
+    problem = Problem(
+        rows=term_of(first.shape[0]),
+        columns=term_of(first.shape[1]),
+        groups=term_of(grouping.rows.shape[0]) if grouping else None,
+        jobs=len(jobs),
+        products=len(jobs[0].products),
+        passes=tuple(_describe(products) for job in jobs for products in _passes(job)),
+    )
+    written: dict[Tiling, Kernel] = {}
+    kernels = []
+    for rule in choose_products(problem, launch):
+        if rule.tiling not in written:
+            written[rule.tiling] = _Writer(program, launch, jobs, problem, rule.tiling).kernel()
+        kernels.append(
+            attrs.evolve(
+                written[rule.tiling], limit=rule.limit, hopper=rule.hopper, reason=rule.reason
+            )
+        )
+    return kernels
+
+
+def _passes(job: Job) -> Iterator[Sequence[Node]]:
+    """Products that share x and a weight format go through K together."""
+    first, last = job.products[0], job.products[-1]
+    if same_rows(first.inputs[0], last.inputs[0]) and _describe([first]) == _describe([last]):
+        yield job.products
+    else:
+        yield from ([product] for product in job.products)
+
+
+def _describe(products: Sequence[Node]) -> Pass:
+    x, data = products[0].inputs[:2]
+    format = products[0].detail.format
+    return Pass(
+        length=int(x.shape[1]),
+        products=len(products),
+        bits=format.element.bits if format else 16,
+        block=format.block if format else None,
+        packed=data.detail.addressing == "packed",
+        gathers=x.op == "gather",
+        # An e8m0 scale may not fit in f16.
+        scales_sums=format is not None and format.scale is not e4m3 and x.dtype.name == "f16",
+    )
+
+
+class _Writer:
+    def __init__(
+        self,
+        program: Program,
+        launch: RowLaunch,
+        jobs: Sequence[Job],
+        problem: Problem,
+        tiling: Tiling,
+    ) -> None:
+        self._program, self._launch, self._jobs = program, launch, jobs
+        self._problem, self._tiling = problem, tiling
+        spanning = program.declaration.spanning_dims(program.settings)
+        self._fields = Fields("args.", spanning, RESERVED | helper_names())
+        written = frozenset(store.buffer for store in launch.stores)
+        self._callbacks = Callbacks(self._fields, written, program.names)
+        columns = problem.columns
+        self._width = math.gcd(columns, _WIDEST_EPILOGUE) if isinstance(columns, int) else 1
+
+    def kernel(self) -> Kernel:
+        program, declaration = self._program, self._launch.declaration
+        problem, tiling, fields = self._problem, self._tiling, self._fields
+        first = self._jobs[0].products[0]
+        grouping = first.detail.grouping
+        context = {
+            "jobs": [self._job(number, job) for number, job in enumerate(self._jobs)],
+            "group_at": self._callbacks.group_at(grouping) if grouping else None,
+            "groups": None if problem.groups is None else fields.size(problem.groups),
+            "rows": None if grouping else fields.size(problem.rows, enclosed=True),
+            "columns": fields.size(problem.columns),
+        }
+        declared = fields.declared(buffer.name for buffer in program.buffers)
+        # Tensor maps lead, for their alignment.
+        declared.sort(key=lambda item: item[0].kind != "map")
+        entry, grid = f"{identifier(declaration.name)}_kernel", self._tiles()
+        source = render_cuda(
+            f"matmul/{'wgmma' if tiling.wgmma else 'mma'}.cu.j2",
+            label=program.label if declaration is program.declaration else declaration.name,
+            doc=declaration.doc.partition("\n\n")[0].splitlines(),
+            entry=entry,
+            schedule=tiling,
+            grid=spell(grid),
+            shared_bytes=tiling.shared_bytes(problem),
+            stage_bytes=tiling.stage_bytes(problem),
+            activation=first.inputs[0].dtype,
+            products=problem.products,
+            width=self._width,
+            gathers=any(one.gathers for one in problem.passes),
+            fields=[text for _, text in declared],
+            **context,
+        )
+        return Kernel(
+            source,
+            entry,
+            grid,
+            (tiling.threads, 1),
+            tiling.shared_bytes(problem),
+            tuple(field for field, _ in declared),
+            bundled=True,
+            alignments=self._callbacks.alignments if tiling.aligned else {},
+            schedule=tiling.name,
+            blocks_per_sm=tiling.blocks_per_sm if tiling.wgmma else 0,
+        )
+
+    def _tiles(self) -> Term:
+        """The most that there can be: each group may end in a tile that is not full."""
+        problem, tiling = self._problem, self._tiling
+        down = ceil_divide(problem.rows, tiling.tokens)
+        if problem.groups is not None:
+            ragged = join("+", problem.rows, join("*", problem.groups, tiling.tokens - 1))
+            down = join("min", problem.rows, join("//", ragged, tiling.tokens))
+        across = ceil_divide(problem.columns, PANEL * tiling.teams * tiling.depth)
+        return join("*", down, join("*", across, problem.jobs))
+
+    def _job(self, number: int, job: Job) -> dict[str, Any]:
+        suffix = str(number) if len(self._jobs) > 1 else ""
+        passes = list(_passes(job))
+        gains = {
+            one: _E4M3_GAIN if one.detail.format and one.detail.format.scale is e4m3 else 1
+            for one in job.products
+        }
+        return {
+            "number": number,
+            "name": f"epilogue{suffix}",
+            "epilogue": self._callbacks.epilogue(job.stores, gains, self._width),
+            "passes": [
+                self._pass(f"Pass{number + place}", job.products.index(products[0]), products)
+                for place, products in enumerate(passes)
+            ],
+        }
+
+    def _pass(self, name: str, first_product: int, products: Sequence[Node]) -> dict[str, Any]:
+        own, x, format = _describe(products), products[0].inputs[0], products[0].detail.format
+        codes, scales = "PlainCodes", "NoScales"
+        if format is not None:
+            codes = f"Fp4Codes<{str(own.packed).lower()}>" if format.element is e2m1 else "Fp8Codes"
+            scales = f"{format.scale.name.capitalize()}Scales"
+        by_map = self._tiling.wgmma and not own.gathers
+        weights = [self._weights(product, own) for product in products]
+        names = " and ".join(
+            product.inputs[1].detail.name.removesuffix(".data") for product in products
+        )
+        return {
+            "name": name,
+            "comment": f"Rows of {(x.inputs[0] if own.gathers else x).detail.name} times {names}",
+            "codes": codes,
+            "scales": scales,
+            "packed": own.packed,
+            "length": own.length,
+            "first_product": first_product,
+            "gathers": own.gathers,
+            "x_map": self._map(x, self._tiling.tokens, 2 * PANEL) if by_map else None,
+            "x_row": None if by_map else self._callbacks.x_row(x),
+            "products": len(products),
+            "parts": {
+                part: (type, [one[part][1] for one in weights])
+                for part, (type, _) in weights[0].items()
+            },
+        }
+
+    def _weights(self, product: Node, own: Pass) -> dict[str, tuple[str, str]]:
+        """The C++ type and code of each array of a weight."""
+        data = product.inputs[1]
+        if self._tiling.wgmma and not own.packed:
+            parts = {"codes": ("const TensorMap&", self._map(data, PANEL, own.row_bytes))}
+        else:
+            parts = {"codes": self._matrices(data)}
+        if own.packed:
+            parts["scales"] = self._matrices(product.inputs[2])
+        elif own.block:
+            buffer = product.inputs[2].detail
+            parts["scales"] = ("const u8*", self._fields.address(buffer, writes=False))
+            parts["layout"] = ("const ScaleLayout&", self._fields.layout(buffer))
+        return parts
+
+    def _matrices(self, load: Node) -> tuple[str, str]:
+        name = load.detail.name
+        self._callbacks.alignments[name] = 16
+        return "const Matrices&", self._fields.add(
+            Field("matrices", name), "Matrices", f"{name}_rows"
+        )
+
+    def _map(self, load: Node, rows: int, row_bytes: int) -> str:
+        name = load.detail.name
+        self._callbacks.alignments[name] = 16
+        return self._fields.add(
+            Field("map", name, box=(rows, row_bytes)), "TensorMap", f"{name}_map"
+        )

@@ -1,0 +1,103 @@
+"""The geometry of a matrix-product kernel. templates/matmul/base.cu.j2 explains its parts."""
+
+from __future__ import annotations
+
+import attrs
+
+from mirgen.language.dims import Term
+
+# The rows of a panel of weights, and the columns of a unit.
+PANEL = 64
+WARPGROUP = 128
+_SWIZZLE_BYTES = 1024
+_STAGED_ROW_BYTES = 4 * (PANEL + 4)
+
+
+@attrs.frozen
+class Pass:
+    """One walk along K, of one x against one or two weights."""
+
+    length: int
+    products: int
+    bits: int
+    block: int | None
+    packed: bool
+    gathers: bool
+    scales_sums: bool
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one row of a unit."""
+        return PANEL * self.bits // 8
+
+    @property
+    def unit_bytes(self) -> int:
+        scales = PANEL // self.block if self.packed and self.block else 0
+        return PANEL * (self.row_bytes + scales)
+
+    @property
+    def is_whole_pieces(self) -> bool:
+        """Whether its rows end on 16 bytes, as asynchronous copies need."""
+        return self.length * (16 if self.packed else self.bits) % 128 == 0
+
+
+@attrs.frozen
+class Problem:
+    rows: Term
+    columns: Term
+    groups: Term | None
+    jobs: int
+    # In each job.
+    products: int
+    passes: tuple[Pass, ...]
+
+
+@attrs.frozen
+class Tiling:
+    wgmma: bool
+    tokens: int
+    teams: int
+    depth: int
+    split: int
+    units: int
+    stages: int
+    blocks_per_sm: int
+    aligned: bool = True
+    mode: int = 0
+
+    @property
+    def name(self) -> str:
+        family = "wgmma" if self.wgmma else "mma" if self.aligned else "unaligned"
+        split = f"_split{self.split}" if self.split > 1 else ""
+        return f"{family}_{PANEL * self.teams * self.depth}x{self.tokens}{split}"
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * (self.teams * self.split + self.wgmma)
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether the copying warpgroup gives registers to two that multiply."""
+        return self.wgmma and self.teams * self.split == 2 and self.blocks_per_sm == 1
+
+    @property
+    def batch(self) -> int:
+        """The tokens that the epilogue passes through shared memory at a time."""
+        return min(
+            self.tokens,
+            32 if self.split == 1 and self.tokens > 32 and self.tokens % 32 == 0 else 16,
+        )
+
+    def stage_bytes(self, problem: Problem) -> int:
+        weights = (
+            max(one.products * one.unit_bytes for one in problem.passes) * self.teams * self.depth
+        )
+        size = self.split * self.units * (2 * PANEL * self.tokens + weights)
+        return -(-size // _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+
+    def shared_bytes(self, problem: Problem) -> int:
+        slots = self.teams * self.split * self.depth * problem.products
+        epilogue = slots * self.batch * _STAGED_ROW_BYTES
+        ring = self.stages * self.stage_bytes(problem)
+        # With wgmma, the next tile's copies are under way during the epilogue.
+        return ring + epilogue if self.wgmma else max(ring, epilogue)
