@@ -15,14 +15,23 @@ import mirgen as mg
 from mirgen.packages import load_package
 
 __all__ = [
+    "PackFp4Result",
+    "PairedGroupedMatmulResult",
     "SelectExpertResult",
     "add_rms_norm_quantize",
     "dequantize",
     "embedding",
     "gated_quantize",
     "gated_rms_norm_fp8",
+    "grouped_matmul",
+    "linear",
+    "moe_gated",
+    "moe_project",
+    "pack_fp4",
+    "paired_grouped_matmul",
     "qk_norm_rope_cache",
     "quantize",
+    "quantize_grouped",
     "rms_inverse",
     "rms_norm_nvfp4",
     "scale_selected",
@@ -267,6 +276,76 @@ def scale_selected(
     return _launch_scale_selected((x, input_scale, weight_scale), out, stream, workspace)
 
 
+def moe_gated(
+    x: Array,
+    gate: Array | mg.QuantizedTensor[Array],
+    up: Array | mg.QuantizedTensor[Array],
+    counts: Array,
+    offsets: Array,
+    assignments: Array,
+    gate_bias: Array | None = None,
+    up_bias: Array | None = None,
+    *,
+    top_k: int,
+    activation: Any | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """The activation of each assignment's gate and up products, in dispatch order.
+
+    Args:
+        x: [tokens, hidden] of bf16 or f16.
+        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        counts: [experts] of i32, u32 or i64.
+        offsets: [experts] of i32, u32 or i64.
+        assignments: [tokens*top_k] of i32, u32 or i64.
+        gate_bias: [experts, intermediate] of bf16, f16 or f32; or None.
+        up_bias: [experts, intermediate] of bf16, f16 or f32; or None.
+        top_k: a size.
+        activation: None; compiled in.
+    """
+    return _launch_moe_gated(
+        (x, gate, up, counts, offsets, assignments, gate_bias, up_bias, top_k, activation),
+        out,
+        stream,
+        workspace,
+    )
+
+
+def moe_project(
+    h: Array,
+    down: Array | mg.QuantizedTensor[Array],
+    counts: Array,
+    offsets: Array,
+    assignments: Array,
+    down_bias: Array | None = None,
+    *,
+    top_k: int,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """Each row of h times its expert's down matrix, back in [tokens, top_k, hidden] order.
+
+    Args:
+        h: [tokens*top_k, intermediate] of bf16 or f16.
+        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        counts: [experts] of i32, u32 or i64.
+        offsets: [experts] of i32, u32 or i64.
+        assignments: [tokens*top_k] of i32, u32 or i64.
+        down_bias: [experts, hidden] of bf16, f16 or f32; or None.
+        top_k: a size.
+    """
+    return _launch_moe_project(
+        (h, down, counts, offsets, assignments, down_bias, top_k),
+        out,
+        stream,
+        workspace,
+    )
+
+
 def rms_inverse(
     x: Array,
     eps: float = 1e-06,
@@ -303,6 +382,181 @@ def rms_norm_nvfp4(
         eps: f32, at least 0.
     """
     return _launch_rms_norm_nvfp4((x, weight, global_scale, eps), out, stream, workspace)
+
+
+class PackFp4Result(NamedTuple, Generic[Array]):
+    data: Array
+    scales: Array
+
+
+def pack_fp4(
+    weight: mg.QuantizedTensor[Array],
+    *,
+    out: tuple[
+        Array | None,
+        Array | None,
+    ]
+    | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> PackFp4Result[Array]:
+    """The codes and scales of `mg.pack`, with one row of bytes for each panel.
+
+    Args:
+        weight: [matrices, rows, hidden] of nvfp4 or mxfp4.
+    """
+    return _launch_pack_fp4((weight,), out, stream, workspace)
+
+
+def linear(
+    x: Array | mg.QuantizedTensor[Array],
+    weight: Array | mg.QuantizedTensor[Array],
+    bias: Array | None = None,
+    *,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """x @ weight.T + bias, in x's type, or in bf16 if x is quantized.
+
+    Args:
+        x: [tokens, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
+        weight: [out_features, in_features] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        bias: [out_features] of bf16, f16 or f32; or None.
+    """
+    return _launch_linear((x, weight, bias), out, stream, workspace)
+
+
+def grouped_matmul(
+    a: Array | mg.QuantizedTensor[Array],
+    b: Array | mg.QuantizedTensor[Array],
+    alphas: Array | float | None,
+    indices: Array,
+    rows: Array,
+    offsets: Array,
+    *,
+    max_rows: int = None,
+    scale_offsets: Array | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """For group j and e = indices[j]: alphas[e] * a[offsets[j]:][:rows[j]] @ b[e].T.
+
+    With `alphas=None`, the operands' own global scales apply. A row in no group keeps what `out`
+    held, or else is zero.
+
+    Args:
+        a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
+        b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        alphas: [matrices] of f32; or None.
+        indices: [groups] of i32, u32 or i64.
+        rows: [groups] of i32, u32 or i64.
+        offsets: [groups] of i32, u32 or i64.
+        max_rows: a size.
+        scale_offsets: [groups] of i32, u32 or i64; or None.
+    """
+    return _launch_grouped_matmul(
+        (a, b, alphas, indices, rows, offsets, max_rows, scale_offsets),
+        out,
+        stream,
+        workspace,
+    )
+
+
+class PairedGroupedMatmulResult(NamedTuple, Generic[Array]):
+    left: Array
+    right: Array
+
+
+def paired_grouped_matmul(
+    left_a: Array | mg.QuantizedTensor[Array],
+    left_b: Array | mg.QuantizedTensor[Array],
+    left_alphas: Array | float | None,
+    right_a: Array | mg.QuantizedTensor[Array],
+    right_b: Array | mg.QuantizedTensor[Array],
+    right_alphas: Array | float | None,
+    indices: Array,
+    rows: Array,
+    offsets: Array,
+    *,
+    max_rows: int = None,
+    scale_offsets: Array | None = None,
+    out: tuple[
+        Array | None,
+        Array | None,
+    ]
+    | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> PairedGroupedMatmulResult[Array]:
+    """Two `grouped_matmul` products of one shape over the same groups, through one scheduler.
+
+    Args:
+        left_a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
+        left_b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        left_alphas: [matrices] of f32; or None.
+        right_a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
+        right_b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        right_alphas: [matrices] of f32; or None.
+        indices: [groups] of i32, u32 or i64.
+        rows: [groups] of i32, u32 or i64.
+        offsets: [groups] of i32, u32 or i64.
+        max_rows: a size.
+        scale_offsets: [groups] of i32, u32 or i64; or None.
+    """
+    return _launch_paired_grouped_matmul(
+        (
+            left_a,
+            left_b,
+            left_alphas,
+            right_a,
+            right_b,
+            right_alphas,
+            indices,
+            rows,
+            offsets,
+            max_rows,
+            scale_offsets,
+        ),
+        out,
+        stream,
+        workspace,
+    )
+
+
+def quantize_grouped(
+    x: Array,
+    global_scales: Array | float,
+    indices: Array,
+    rows: Array,
+    offsets: Array,
+    *,
+    max_rows: int = None,
+    scale_offsets: Array | None = None,
+    out: mg.QuantizedTensor[Array] | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> mg.QuantizedTensor[Array]:
+    """NVFP4 in the grouped layout, with group j under global_scales[indices[j]].
+
+    The result carries no global scale: that belongs in the product's `alphas`.
+
+    Args:
+        x: [capacity, in_features] of bf16 or f16.
+        global_scales: [matrices] of f32.
+        indices: [groups] of i32, u32 or i64.
+        rows: [groups] of i32, u32 or i64.
+        offsets: [groups] of i32, u32 or i64.
+        max_rows: a size.
+        scale_offsets: [groups] of i32, u32 or i64; or None.
+    """
+    return _launch_quantize_grouped(
+        (x, global_scales, indices, rows, offsets, max_rows, scale_offsets),
+        out,
+        stream,
+        workspace,
+    )
 
 
 def quantize(
@@ -358,7 +612,17 @@ _launch_gated_rms_norm_fp8 = _package.launcher("gated_rms_norm_fp8")
 _launch_embedding = _package.launcher("embedding")
 _launch_select_expert = _package.launcher("select_expert", SelectExpertResult)
 _launch_scale_selected = _package.launcher("scale_selected")
+_launch_moe_gated = _package.launcher("moe_gated")
+_launch_moe_project = _package.launcher("moe_project")
 _launch_rms_inverse = _package.launcher("rms_inverse")
 _launch_rms_norm_nvfp4 = _package.launcher("rms_norm_nvfp4")
+_launch_pack_fp4 = _package.launcher("pack_fp4", PackFp4Result)
+_launch_linear = _package.launcher("linear")
+_launch_grouped_matmul = _package.launcher("grouped_matmul")
+_launch_paired_grouped_matmul = _package.launcher(
+    "paired_grouped_matmul",
+    PairedGroupedMatmulResult,
+)
+_launch_quantize_grouped = _package.launcher("quantize_grouped")
 _launch_quantize = _package.launcher("quantize")
 _launch_dequantize = _package.launcher("dequantize")

@@ -31,9 +31,12 @@ from mirgen.language.functions import (
     tanh,
     where,
 )
+from mirgen.language.groups import Groups
 from mirgen.language.parameters import Choice, Scalar, Tensor
-from mirgen.language.quantization import assemble, quantize
+from mirgen.language.products import matmul
+from mirgen.language.quantization import assemble, quantize, without_global_scale
 from mirgen.language.requests import Schedule
+from mirgen.language.scattering import scatter
 from mirgen.language.types import (
     DType,
     Format,
@@ -62,6 +65,7 @@ __all__ = [
     "DType",
     "Dim",
     "Format",
+    "Groups",
     "MirgenError",
     "Operator",
     "QuantizedTensor",
@@ -89,6 +93,7 @@ __all__ = [
     "i64",
     "kernel",
     "log",
+    "matmul",
     "max",
     "maximum",
     "mean",
@@ -97,9 +102,11 @@ __all__ = [
     "mxfp8",
     "nvfp4",
     "operator",
+    "pack",
     "pipeline",
     "quantize",
     "rsqrt",
+    "scatter",
     "sigmoid",
     "silu",
     "sqrt",
@@ -109,13 +116,18 @@ __all__ = [
     "u8",
     "u32",
     "where",
+    "without_global_scale",
     "workspace_bytes",
 ]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from mirgen.layers.packing import pack
+else:
 
     def __getattr__(name: str) -> Any:
         # Loaded on first use, since the stock specs import this package.
-        if name == "ops":
+        if name in ("ops", "layers"):
             return importlib.import_module(f"mirgen.{name}")
+        if name == "pack":
+            return importlib.import_module("mirgen.layers.packing").pack
         raise AttributeError(f"module 'mirgen' has no attribute {name!r}")

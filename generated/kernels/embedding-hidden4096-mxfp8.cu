@@ -61,7 +61,7 @@ using i64 = long long;
 __device__ inline float not_a_number() { return __uint_as_float(0x7FFFFFFF); }
 
 struct bf16 {
-  static constexpr int PER_WORD = 2;
+  static constexpr int PER_WORD = 2, MANTISSA_BITS = 7;
   u16 bits;
 
   __device__ static u32 pack(const float* values) { return cvt_bf16x2(values[0], values[1]); }

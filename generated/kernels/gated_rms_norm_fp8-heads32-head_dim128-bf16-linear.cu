@@ -112,7 +112,7 @@ __device__ inline T lowest() {
 }
 
 struct bf16 {
-  static constexpr int PER_WORD = 2;
+  static constexpr int PER_WORD = 2, MANTISSA_BITS = 7;
   u16 bits;
 
   __device__ static u32 pack(const float* values) { return cvt_bf16x2(values[0], values[1]); }
@@ -265,7 +265,8 @@ struct Sum {
 
 struct Max {
   __device__ static float combine(float a, float b) { return max_nan(a, b); }
-  __device__ static i64 combine(i64 a, i64 b) { return max(a, b); }
+  template <class Integer>
+  __device__ static Integer combine(Integer a, Integer b) { return max(a, b); }
 };
 
 // Over each aligned group of LANES threads. The whole warp must call it.

@@ -38,7 +38,7 @@ using i64 = long long;
 __device__ inline float infinity() { return __uint_as_float(0x7F800000); }
 
 struct bf16 {
-  static constexpr int PER_WORD = 2;
+  static constexpr int PER_WORD = 2, MANTISSA_BITS = 7;
   u16 bits;
 
   __device__ static u32 pack(const float* values) { return cvt_bf16x2(values[0], values[1]); }
@@ -117,7 +117,8 @@ __device__ inline bool rows_are_aligned(const T* first, const RowStride& stride)
 
 struct Max {
   __device__ static float combine(float a, float b) { return max_nan(a, b); }
-  __device__ static i64 combine(i64 a, i64 b) { return max(a, b); }
+  template <class Integer>
+  __device__ static Integer combine(Integer a, Integer b) { return max(a, b); }
 };
 
 // Over each aligned group of LANES threads. The whole warp must call it.

@@ -108,7 +108,7 @@ __device__ inline T lowest() {
 }
 
 struct bf16 {
-  static constexpr int PER_WORD = 2;
+  static constexpr int PER_WORD = 2, MANTISSA_BITS = 7;
   u16 bits;
 
   __device__ static u32 pack(const float* values) { return cvt_bf16x2(values[0], values[1]); }

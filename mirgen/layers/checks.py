@@ -1,0 +1,59 @@
+"""Refuses weights that do not fit together when a layer is built, and not at its first call."""
+
+from typing import Any
+
+import attrs
+
+from mirgen.errors import MirgenError
+from mirgen.language.types import mxfp4, mxfp8, nvfp4
+from mirgen.runtime.arrays import adopt, device_name, library_of
+from mirgen.runtime.quantized import QuantizedTensor
+
+
+@attrs.frozen
+class Facts:
+    name: str
+    shape: tuple[int, ...]
+    # The name of its type or format.
+    type: str
+    device: int
+
+
+def _facts(name: str, value: Any) -> Facts:
+    if isinstance(value, QuantizedTensor):
+        known = value.format in (nvfp4, mxfp4, mxfp8) and value.layout != "grouped"
+        type_name = value.format.name if known else f"{value.layout} {value.format}"
+        return attrs.evolve(_facts(name, value.data), shape=value.shape, type=type_name)
+    value = adopt(value)
+    library = library_of(type(value))
+    if library is None:
+        raise MirgenError(f"{name} must be an array, not {type(value).__name__}")
+    view = library.view(value)
+    return Facts(name, view.shape, view.dtype, view.device)
+
+
+def check_weight(name: str, weight: Any, axes: tuple[str, ...]) -> Facts:
+    facts = _facts(name, weight)
+    if facts.type not in ("bf16", "f16", "nvfp4", "mxfp4", "mxfp8"):
+        raise MirgenError(f"{name} is {facts.type}, but must be bf16, f16, nvfp4, mxfp4 or mxfp8")
+    if len(facts.shape) != len(axes) or 0 in facts.shape:
+        raise MirgenError(f"{name} has shape {facts.shape}, but must be [{', '.join(axes)}]")
+    return facts
+
+
+def check_fit(facts: Facts, shape: tuple[int, ...], first: Facts) -> None:
+    if facts.shape != shape:
+        raise MirgenError(
+            f"{facts.name} has shape {facts.shape}, but {first.name} of {first.shape} needs {shape}"
+        )
+    if facts.device != first.device:
+        here, there = device_name(facts.device), device_name(first.device)
+        raise MirgenError(f"{facts.name} is on {here}, but {first.name} is on {there}")
+
+
+def check_bias(name: str, bias: Any, shape: tuple[int, ...], weight: Facts) -> None:
+    if bias is not None:
+        facts = _facts(name, bias)
+        if facts.type not in ("bf16", "f16", "f32"):
+            raise MirgenError(f"{name} is {facts.type}, but must be bf16, f16 or f32")
+        check_fit(facts, shape, weight)

@@ -1,0 +1,60 @@
+"""`mg.pack`."""
+
+from typing import Any, TypeVar
+
+from mirgen import ops
+from mirgen.errors import MirgenError
+from mirgen.language.types import mxfp4, nvfp4
+from mirgen.runtime.arrays import adopt, library_of
+from mirgen.runtime.quantized import QuantizedTensor
+
+WeightT = TypeVar("WeightT")
+
+_ALIGNMENT = 16
+
+
+def pack(weight: WeightT) -> WeightT:
+    """A weight `[N, K]`, or a bank `[matrices, N, K]`, arranged for the fastest products.
+
+    FP4 weights are copied into the packed layout, which only matrix products read and which is
+    not meant to be saved. Other weights are copied only if their rows are not aligned.
+    """
+    given: Any = weight
+    if not isinstance(given, QuantizedTensor):
+        return _aligned(given)  # type: ignore[no-any-return]
+    _check_shape(given.shape)
+    if given.layout == "packed":
+        return weight
+    format, scales, factor = given.format, given.scales, given.global_scale
+    if format not in (nvfp4, mxfp4) or given.layout == "grouped":
+        data = _aligned(given.data)
+        return QuantizedTensor(format, data, scales, factor, given.layout)  # type: ignore[return-value]
+    if len(given.shape) == 3:
+        packed = ops.pack_fp4(given)
+        return given._packed(packed.data, packed.scales, factor)  # type: ignore[return-value]
+    packed = ops.pack_fp4(
+        QuantizedTensor(format, given.data[None], scales[None], None, given.layout)
+    )
+    return given._packed(packed.data[0], packed.scales[0], factor)  # type: ignore[return-value]
+
+
+def _check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) not in (2, 3):
+        raise MirgenError(
+            f"pack: the weight has shape {shape}, but must be [N, K] or [matrices, N, K]"
+        )
+
+
+def _aligned(array: Any) -> Any:
+    array = adopt(array)
+    library = library_of(type(array))
+    if library is None:
+        raise MirgenError(
+            f"pack: the weight must be an array or an mg.QuantizedTensor, not {type(array).__name__}"
+        )
+    view = library.view(array)
+    _check_shape(view.shape)
+    offsets = [library.address(array), *(stride * view.itemsize for stride in view.strides[:-1])]
+    if view.strides[-1] in (0, 1) and all(one >= 0 and one % _ALIGNMENT == 0 for one in offsets):
+        return array
+    return library.contiguous_copy(array)

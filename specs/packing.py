@@ -1,0 +1,55 @@
+"""Rearranges FP4 weights so that one 16-byte load is a thread's share of 64 rows by 64 columns."""
+
+import mirgen as mg
+
+from .common import hidden
+
+matrices = mg.Dim("matrices")
+rows = mg.Dim("rows")
+
+
+def _by_panel(part: mg.Value, row: mg.Value, column: mg.Value) -> mg.Value:
+    """From each panel of 64 rows, the entries at `row` and `column`. Past an edge they are 0."""
+    width = part.shape[-1]
+    panels = (rows + 63) // 64
+    panel_rows = part[:, mg.arange(panels)[:, None] * 64 + mg.arange(64)]
+    places = mg.where(column < width, row * width + column, -1)
+    return panel_rows.reshape(matrices, panels, 64 * width)[:, :, places]
+
+
+def _packed_e4m3(scale: mg.Value) -> mg.Value:
+    """Bits 7 to 14 of the f16 of 128 * |scale|, in which even a subnormal e4m3 is normal."""
+    bits = scale & 127
+    shift = mg.where(bits >= 4, 1, mg.where(bits >= 2, 2, 3))
+    subnormal = (bits << shift) + (15 - shift) * 8
+    return mg.where(bits == 127, 255, mg.where(bits >= 8, bits + 120, subnormal))
+
+
+@mg.operator(
+    weight=mg.Tensor(mg.Choice(mg.nvfp4, mg.mxfp4), matrices, rows, hidden),
+    variants=[{"hidden": 2048}],
+)
+def pack_fp4(weight: mg.Value) -> dict[str, mg.Value]:
+    """The codes and scales of `mg.pack`, with one row of bytes for each panel."""
+    block, units = weight.dtype.block, (hidden + 63) // 64
+    byte = mg.arange(units * 2048)
+    thread = byte // 16 % 128
+    row = thread // 32 * 16 + thread // 4 % 8
+    column = byte // 2048 * 64 + byte // 4 % 4 * 16 + byte % 2 * 8 + thread % 4 * 2 + byte // 2 % 2
+    nibbles = []
+    for own_row in (row, row + 8):
+        code = _by_panel(weight.data, own_row, column // 2) >> column % 2 * 4 & 15
+        if weight.dtype == mg.nvfp4:
+            # A packed scale has no sign and no zero, so the codes take those on.
+            scale = _by_panel(weight.scales, own_row, column // block)
+            code = mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
+        nibbles.append(code)
+
+    blocks = 64 // block
+    place = mg.arange(units * 64 * blocks)
+    quad = place // (2 * blocks) % 32
+    scale_row = quad // 8 * 16 + quad % 8 + place // 2 % 2 * 8
+    scale_column = place // (64 * blocks) * blocks + place % (2 * blocks) // 4 * 2 + place % 2
+    scales = _by_panel(weight.scales, scale_row, scale_column)
+    scales = _packed_e4m3(scales) if weight.dtype == mg.nvfp4 else scales
+    return {"data": (nibbles[0] | nibbles[1] << 4).to(mg.u8), "scales": scales.to(mg.u8)}

@@ -1,0 +1,135 @@
+"""Dense and grouped matrix products."""
+
+from typing import Any
+
+import mirgen as mg
+
+from .common import FORMATS, activation, any_ids, tokens
+
+in_features = mg.Dim("in_features", static=True)
+out_features = mg.Dim("out_features", static=True)
+capacity = mg.Dim("capacity")
+matrices = mg.Dim("matrices")
+group_count = mg.Dim("groups")
+max_rows = mg.Dim("max_rows")
+
+per_group = mg.Tensor(any_ids, group_count)
+optional_per_group = mg.Tensor(any_ids, group_count, optional=True)
+per_matrix = mg.Tensor(mg.f32, matrices, optional=True)
+
+
+def weights(*dims: Any) -> mg.Tensor:
+    return mg.Tensor(mg.Choice(mg.bf16, mg.f16, mg.nvfp4, mg.mxfp4, mg.mxfp8), *dims)
+
+
+def biases(*dims: Any) -> mg.Tensor:
+    return mg.Tensor(mg.Choice(mg.bf16, mg.f16, mg.f32), *dims, optional=True)
+
+
+def _rows(*dims: Any) -> mg.Tensor:
+    return mg.Tensor(mg.Choice(mg.bf16, mg.f16, *FORMATS), *dims)
+
+
+def _result_type(x: mg.Value) -> mg.DType:
+    return mg.f16 if x.dtype is mg.f16 else mg.bf16
+
+
+@mg.operator(
+    x=_rows(tokens, in_features),
+    weight=weights(out_features, in_features),
+    bias=biases(out_features),
+    variants=[{"in_features": 4096, "out_features": 4096, "weight": mg.nvfp4.packed}],
+)
+def linear(x: mg.Value, weight: mg.Value, bias: mg.Value | None = None) -> mg.Value:
+    """x @ weight.T + bias, in x's type, or in bf16 if x is quantized."""
+    y = mg.matmul(x, weight)
+    return (y if bias is None else y + bias).to(_result_type(x))
+
+
+def _scaled_product(
+    a: mg.Value, b: mg.Value, alphas: mg.Value | None, groups: mg.Groups
+) -> mg.Value:
+    if alphas is None:
+        return mg.matmul(a, b, groups).to(_result_type(a))
+    why = "alphas is the only global factor, and the scale would apply twice"
+    y = mg.matmul(mg.without_global_scale(a, why), mg.without_global_scale(b, why), groups)
+    return (y * alphas[groups.index][:, None]).to(_result_type(a))
+
+
+@mg.operator(
+    a=_rows(capacity, in_features),
+    b=weights(matrices, out_features, in_features),
+    alphas=per_matrix,
+    indices=per_group,
+    rows=per_group,
+    offsets=per_group,
+    max_rows=max_rows,
+    scale_offsets=optional_per_group,
+    variants=[{"in_features": 2048, "out_features": 1536, "b": mg.mxfp4.packed, "alphas": None}],
+)
+def grouped_matmul(
+    a: mg.Value, b: mg.Value, alphas: mg.Value | None,
+    indices: mg.Value, rows: mg.Value, offsets: mg.Value,
+    *, max_rows: int | None = None, scale_offsets: mg.Value | None = None,
+) -> mg.Value:  # fmt: skip
+    """For group j and e = indices[j]: alphas[e] * a[offsets[j]:][:rows[j]] @ b[e].T.
+
+    With `alphas=None`, the operands' own global scales apply. A row in no group keeps what `out`
+    held, or else is zero.
+    """
+    groups = mg.Groups(rows, offsets, indices, max_rows=max_rows, scale_offsets=scale_offsets)
+    return _scaled_product(a, b, alphas, groups)
+
+
+@mg.operator(
+    left_a=_rows(capacity, in_features),
+    left_b=weights(matrices, out_features, in_features),
+    left_alphas=per_matrix,
+    right_a=_rows(capacity, in_features),
+    right_b=weights(matrices, out_features, in_features),
+    right_alphas=per_matrix,
+    indices=per_group,
+    rows=per_group,
+    offsets=per_group,
+    max_rows=max_rows,
+    scale_offsets=optional_per_group,
+    variants=[
+        {"in_features": 2048, "out_features": 768}
+        | dict.fromkeys(("left_a", "right_a"), mg.nvfp4.grouped)
+        | dict.fromkeys(("left_b", "right_b"), mg.nvfp4)
+    ],
+)
+def paired_grouped_matmul(
+    left_a: mg.Value, left_b: mg.Value, left_alphas: mg.Value | None,
+    right_a: mg.Value, right_b: mg.Value, right_alphas: mg.Value | None,
+    indices: mg.Value, rows: mg.Value, offsets: mg.Value,
+    *, max_rows: int | None = None, scale_offsets: mg.Value | None = None,
+) -> dict[str, mg.Value]:  # fmt: skip
+    """Two `grouped_matmul` products of one shape over the same groups, through one scheduler."""
+    groups = mg.Groups(rows, offsets, indices, max_rows=max_rows, scale_offsets=scale_offsets)
+    return {
+        "left": _scaled_product(left_a, left_b, left_alphas, groups),
+        "right": _scaled_product(right_a, right_b, right_alphas, groups),
+    }
+
+
+@mg.operator(
+    x=mg.Tensor(activation, capacity, in_features),
+    global_scales=mg.Tensor(mg.f32, matrices),
+    indices=per_group,
+    rows=per_group,
+    offsets=per_group,
+    max_rows=max_rows,
+    scale_offsets=optional_per_group,
+    variants=[{"in_features": 2048}, {"in_features": 2048, "scale_offsets": mg.i32}],
+)
+def quantize_grouped(
+    x: mg.Value, global_scales: mg.Value, indices: mg.Value, rows: mg.Value, offsets: mg.Value,
+    *, max_rows: int | None = None, scale_offsets: mg.Value | None = None,
+) -> mg.Value:  # fmt: skip
+    """NVFP4 in the grouped layout, with group j under global_scales[indices[j]].
+
+    The result carries no global scale: that belongs in the product's `alphas`.
+    """
+    groups = mg.Groups(rows, offsets, indices, max_rows=max_rows, scale_offsets=scale_offsets)
+    return mg.quantize(x, mg.nvfp4, global_scales, layout="grouped", groups=groups)
