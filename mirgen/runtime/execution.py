@@ -85,7 +85,7 @@ class _Step:
 class KernelRunner:
     """The launches of one variant, for arguments of one geometry."""
 
-    # Tests set this to run a product's schedule on sizes that it would not be chosen for.
+    # Tests set this to run a product's schedule on sizes, or a GPU, that it is not chosen for.
     forced_schedule: str | None = None
 
     def __init__(
@@ -97,7 +97,12 @@ class KernelRunner:
         self._slots = Slots(first_free_slot)
         # The argument buffers are shared, and the driver releases the GIL while it reads them.
         self._lock = threading.Lock()
-        usable = [one for one in variant.plan.kernels if one.runs_on(device.target.capability)]
+        usable = [
+            one
+            for one in variant.plan.kernels
+            if one.runs_on(device.target.capability)
+            or (one.schedule == self.forced_schedule and not one.hopper)
+        ]
         self._steps = [
             self._prepare(list(step)) for _, step in groupby(usable, lambda one: one.step)
         ]
