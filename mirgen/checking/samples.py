@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mirgen.checking.roles import Lookup, lookups, row_launches
+from mirgen.checking.devices import REFERENCE
+from mirgen.checking.groups import group_sizes, sample_groups
+from mirgen.checking.roles import Lookup, lookups, products, row_launches
 from mirgen.language.declaration import is_present
 from mirgen.language.dims import (
     Dim,
@@ -19,6 +21,8 @@ from mirgen.language.dims import (
 )
 from mirgen.language.parameters import Scalar, Tensor
 from mirgen.language.types import DType, Format, e4m3, e8m0, f32
+from mirgen.layers.packing import pack
+from mirgen.runtime import scale_layouts
 from mirgen.runtime.quantized import QuantizedTensor
 from mirgen.runtime.variant import Variant
 
@@ -26,12 +30,15 @@ from mirgen.runtime.variant import Variant
 _FEW = 3
 # Integers that are not ids stay below this.
 _SMALL = 8
+# How far a dim may grow to meet what the body requires of it.
+_MAX_GROWTH = 1024
 
 
-def sample_arguments(variant: Variant, rows: int, rng: np.random.Generator) -> dict[str, Any]:
+def sample_arguments(variant: Variant, rows: int, rng: np.random.Generator, groups: int = _FEW) -> dict[str, Any]:
     """NumPy arguments by name. Ids are in range, and distinct where they scatter."""
     declaration, settings = variant.declaration, variant.settings
-    sizes = sample_sizes(variant, rows)
+    sizes = sample_sizes(variant, rows, groups)
+    metadata = sample_groups(variant.program, sizes, rng)
     uses: dict[str, list[Lookup]] = {}
     for lookup in lookups(variant.program):
         for name in lookup.parameters:
@@ -52,7 +59,9 @@ def sample_arguments(variant: Variant, rows: int, rng: np.random.Generator) -> d
         else:
             type, shape = settings[name], concrete(parameter.axes(settings), sizes)
             if isinstance(type, Format):
-                value = _quantized(type, shape, rng)
+                value = _as_declared(variant, name, shape, sizes, rng)
+            elif name in metadata and metadata[name].shape == shape:
+                value = metadata[name].astype(type.numpy)
             elif type.kind == "int":
                 value = _integers(type, shape, limit, any(one.scatters for one in own), rng)
             elif name in global_scales:
@@ -66,7 +75,7 @@ def sample_arguments(variant: Variant, rows: int, rng: np.random.Generator) -> d
     return arguments
 
 
-def sample_sizes(variant: Variant, rows: int) -> dict[str, int]:
+def sample_sizes(variant: Variant, rows: int, groups: int = _FEW) -> dict[str, int]:
     """Every dim's size. The one that counts rows gets `rows`, rounded up if it must be."""
     dims, settings = variant.declaration.dims, variant.settings
     sizes = {name: settings[name] for name in dims if dims[name].static and name in settings}
@@ -80,20 +89,29 @@ def sample_sizes(variant: Variant, rows: int) -> dict[str, int]:
         sizes[name] = size + -size % moving[name].multiple_of
 
     counter = _row_dim(variant) or next(iter(moving), None)
+    settled = group_sizes(variant.program, groups, rows) | ({counter: rows} if counter else {})
     for name in moving:
-        assign(name, rows if name == counter else _FEW)
+        assign(name, settled.get(name, _FEW))
     for lookup in lookups(variant.program):
         # A table of rows gets room for every id; a bank of whole matrices would grow too large.
         if lookup.scatters or len(run_time_axes(lookup.table)) == 1:
-            for name in set(dims_in(term_of(lookup.size))) - {counter}:
+            for name in set(dims_in(term_of(lookup.size))) - set(settled):
                 count = math.prod(concrete(lookup.ids.shape, sizes))
                 assign(name, max(sizes[name], count + _FEW))
+    for margin in variant.program.requirements:
+        for name in dims_in(margin):
+            larger = range(sizes[name], sizes[name] + _MAX_GROWTH, moving[name].multiple_of)
+            enough = (size for size in larger if evaluate(margin, sizes | {name: size}) >= 0)
+            sizes[name] = next(enough, sizes[name])
     return sizes
 
 
 def _row_dim(variant: Variant) -> str | None:
-    """The innermost run-time dim of the widest thing that is stored."""
+    """That of a product or its groups, or the innermost one of the widest thing that is stored."""
     program = variant.program
+    for node in (*products(program), *(one.group for one in program.groupings)):
+        if names := dims_in(term_of(node.shape[0])):
+            return names[0]
     shapes = [store.value.shape for launch in row_launches(program) for store in launch.stores]
     shapes = shapes or [buffer.shape for buffer in program.buffers]
     widest = max(filter(run_time_axes, shapes), key=static_size, default=None)
@@ -125,6 +143,27 @@ def _integers(
 
 def _factors(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     return np.asarray(rng.uniform(0.5, 1.5, shape), np.float32)
+
+
+def _as_declared(
+    variant: Variant,
+    name: str,
+    shape: tuple[int, ...],
+    sizes: dict[str, int],
+    rng: np.random.Generator,
+) -> QuantizedTensor[np.ndarray]:
+    """Packed or grouped if its type says so, and with a global scale unless that is refused."""
+    buffers = {one.name: one for one in variant.program.buffers}
+    format, arrangement = variant.settings[name]._plain, variant.settings[name]._arrangement
+    q = _quantized(format, shape, rng)
+    if format.global_scale and buffers[f"{name}.global_scale"].refusal:
+        q = QuantizedTensor(format, q.data, q.scales)
+    if arrangement == "grouped":
+        scale_rows = concrete(buffers[f"{name}.scales"].shape, sizes)[0]
+        tiles = scale_layouts.tile(_quantized(format, (scale_rows, shape[-1]), rng).scales, False)
+        return QuantizedTensor(format, q.data, tiles, q.global_scale, "grouped")
+    with REFERENCE.selected():
+        return pack(q) if arrangement == "packed" else q
 
 
 def _quantized(

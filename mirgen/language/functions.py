@@ -150,3 +150,8 @@ def gelu_erf(x: Operand) -> Value:
 def gelu_tanh(x: Operand) -> Value:
     """0.5 * x * (1 + tanh(0.7978845608 * (x + 0.044715 * x**3)))."""
     return apply("gelu_tanh", x)
+
+
+def require_at_most(size: Size, limit: Size, problem: str) -> None:
+    """Refuses, with the message `problem`, a call in which one size exceeds another."""
+    builder.current().require(resolve(limit) - resolve(size), problem)

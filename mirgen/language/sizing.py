@@ -127,6 +127,11 @@ def _solve(axis: _Axis, name: str, sizes: Mapping[str, Any]) -> Any:
         return axis.actual
     offset = evaluate(term, {**sizes, name: 0})
     slope = evaluate(term, {**sizes, name: 1}) - offset
+    if (offset, slope) == (0, 1):
+        return axis.actual
+    actual = term_of(axis.actual)
+    if term_of(offset) == 0 and isinstance(actual, tuple) and actual[:2] == ("*", term_of(slope)):
+        return Extent(actual[2])
     if not all(isinstance(one, int) for one in (axis.actual, offset, slope)) or slope == 0:
         return None
     size, remainder = divmod(axis.actual - offset, slope)
