@@ -15,8 +15,10 @@ import mirgen as mg
 from mirgen.packages import load_package
 
 __all__ = [
+    "MoeDispatchResult",
     "PackFp4Result",
     "PairedGroupedMatmulResult",
+    "RouteResult",
     "SelectExpertResult",
     "add_rms_norm_quantize",
     "dequantize",
@@ -25,6 +27,9 @@ __all__ = [
     "gated_rms_norm_fp8",
     "grouped_matmul",
     "linear",
+    "moe",
+    "moe_combine",
+    "moe_dispatch",
     "moe_gated",
     "moe_project",
     "pack_fp4",
@@ -34,6 +39,7 @@ __all__ = [
     "quantize_grouped",
     "rms_inverse",
     "rms_norm_nvfp4",
+    "route",
     "scale_selected",
     "select_expert",
 ]
@@ -41,6 +47,43 @@ __all__ = [
 Array = TypeVar("Array")
 
 _package = load_package(__file__)
+
+
+class MoeDispatchResult(NamedTuple, Generic[Array]):
+    counts: Array
+    offsets: Array
+    scale_offsets: Array
+    assignments: Array
+    experts: Array
+
+
+def moe_dispatch(
+    ids: Array,
+    experts: int,
+    *,
+    first_expert: int = 0,
+    out: tuple[
+        Array | None,
+        Array | None,
+        Array | None,
+        Array | None,
+        Array | None,
+    ]
+    | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> MoeDispatchResult[Array]:
+    """Sorts the assignments `token * top_k + slot` by expert, keeping their order within each.
+
+    Ids outside `first_expert` to `first_expert + experts` are dropped, and the rest count from 0.
+    The unused tail of `assignments` and `experts` is -1.
+
+    Args:
+        ids: [tokens, top_k] of i32, u32 or i64.
+        experts: a size.
+        first_expert: i32, at least 0, at most 1073741824.
+    """
+    return _launch_moe_dispatch((ids, experts, first_expert), out, stream, workspace)
 
 
 def add_rms_norm_quantize(
@@ -294,6 +337,8 @@ def moe_gated(
 ) -> Array:
     """The activation of each assignment's gate and up products, in dispatch order.
 
+    `activation` is a function of the two, and by default `silu(gate) * up`.
+
     Args:
         x: [tokens, hidden] of bf16 or f16.
         gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4 or mxfp8.
@@ -340,6 +385,93 @@ def moe_project(
     """
     return _launch_moe_project(
         (h, down, counts, offsets, assignments, down_bias, top_k),
+        out,
+        stream,
+        workspace,
+    )
+
+
+def moe_combine(
+    p: Array,
+    ids: Array,
+    routing: Array,
+    experts: int,
+    *,
+    first_expert: int = 0,
+    out_dtype: mg.DType | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """The sum of p times `routing` over each token's slots, in f32 and in slot order.
+
+    A slot whose id dispatch drops adds nothing, whatever p and `routing` hold there.
+
+    Args:
+        p: [tokens, top_k, hidden] of bf16 or f16.
+        ids: [tokens, top_k] of i32, u32 or i64.
+        routing: [tokens, top_k] of f32, bf16 or f16.
+        experts: a size.
+        first_expert: i32, at least 0, at most 1073741824.
+        out_dtype: None, bf16, f16 or f32; compiled in.
+    """
+    return _launch_moe_combine(
+        (p, ids, routing, experts, first_expert, out_dtype),
+        out,
+        stream,
+        workspace,
+    )
+
+
+def moe(
+    x: Array,
+    ids: Array,
+    routing: Array,
+    gate: Array | mg.QuantizedTensor[Array],
+    up: Array | mg.QuantizedTensor[Array],
+    down: Array | mg.QuantizedTensor[Array],
+    gate_bias: Array | None = None,
+    up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    *,
+    activation: Any | None = None,
+    first_expert: int = 0,
+    out_dtype: mg.DType | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """Dispatch, the gated product, the projection and combine. `layers.MoE` calls it.
+
+    Args:
+        x: [tokens, hidden] of bf16 or f16.
+        ids: [tokens, top_k] of i32, u32 or i64.
+        routing: [tokens, top_k] of f32, bf16 or f16.
+        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        gate_bias: [experts, intermediate] of bf16, f16 or f32; or None.
+        up_bias: [experts, intermediate] of bf16, f16 or f32; or None.
+        down_bias: [experts, hidden] of bf16, f16 or f32; or None.
+        activation: None; compiled in.
+        first_expert: i32, at least 0, at most 1073741824.
+        out_dtype: None, bf16, f16 or f32; compiled in.
+    """
+    return _launch_moe(
+        (
+            x,
+            ids,
+            routing,
+            gate,
+            up,
+            down,
+            gate_bias,
+            up_bias,
+            down_bias,
+            activation,
+            first_expert,
+            out_dtype,
+        ),
         out,
         stream,
         workspace,
@@ -605,6 +737,53 @@ def dequantize(
     return _launch_dequantize((q, dtype), out, stream, workspace)
 
 
+class RouteResult(NamedTuple, Generic[Array]):
+    ids: Array
+    routing: Array
+
+
+def route(
+    logits: Array,
+    top_k: int,
+    *,
+    score: Literal["softmax", "sigmoid"] = "softmax",
+    renormalize: bool = True,
+    bias: Array | float | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    factor: float = 1.0,
+    out: tuple[
+        Array | None,
+        Array | None,
+    ]
+    | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> RouteResult[Array]:
+    """Each token's `top_k` experts, best first, and their scores times `factor`.
+
+    `bias` counts for selection only. The experts form equal `groups`, ranked by the sum of their
+    best two, and only those in the `top_groups` can be chosen. The lower index wins a tie.
+
+    Args:
+        logits: [tokens, experts] of bf16, f16 or f32.
+        top_k: a size.
+        score: 'softmax' or 'sigmoid'; compiled in.
+        renormalize: True or False; compiled in.
+        bias: [experts] of f32, bf16 or f16; or None.
+        groups: a size.
+        top_groups: a size.
+        factor: f32.
+    """
+    return _launch_route(
+        (logits, top_k, score, renormalize, bias, groups, top_groups, factor),
+        out,
+        stream,
+        workspace,
+    )
+
+
+_launch_moe_dispatch = _package.launcher("moe_dispatch", MoeDispatchResult)
 _launch_add_rms_norm_quantize = _package.launcher("add_rms_norm_quantize")
 _launch_gated_quantize = _package.launcher("gated_quantize")
 _launch_qk_norm_rope_cache = _package.launcher("qk_norm_rope_cache")
@@ -614,6 +793,8 @@ _launch_select_expert = _package.launcher("select_expert", SelectExpertResult)
 _launch_scale_selected = _package.launcher("scale_selected")
 _launch_moe_gated = _package.launcher("moe_gated")
 _launch_moe_project = _package.launcher("moe_project")
+_launch_moe_combine = _package.launcher("moe_combine")
+_launch_moe = _package.launcher("moe")
 _launch_rms_inverse = _package.launcher("rms_inverse")
 _launch_rms_norm_nvfp4 = _package.launcher("rms_norm_nvfp4")
 _launch_pack_fp4 = _package.launcher("pack_fp4", PackFp4Result)
@@ -626,3 +807,4 @@ _launch_paired_grouped_matmul = _package.launcher(
 _launch_quantize_grouped = _package.launcher("quantize_grouped")
 _launch_quantize = _package.launcher("quantize")
 _launch_dequantize = _package.launcher("dequantize")
+_launch_route = _package.launcher("route", RouteResult)

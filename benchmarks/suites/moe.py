@@ -11,18 +11,17 @@ import mirgen as mg
 from benchmarks.cases import Case, Contender, Table, Target, Trial
 from benchmarks.checking import LAYER_TOLERANCE, PEER_TOLERANCE, require_close, sample_rows, values
 from benchmarks.inputs import in_bf16, normal, stored_bytes, weights
-from benchmarks.optional import find
 from benchmarks.peers import moe_formulas
 from benchmarks.peers.compiling import compiled
 from benchmarks.peers.humming_products import Product, Settings, settings_to_try
 from benchmarks.routing import Load
+from mirgen import ops
+from mirgen.layers import MoE, SwiGLU
 
 HUMMING, PIPELINE = "Humming", "grouped_mm"
 # By token count, how much faster than the compiled pipeline vLLM's Triton kernels are in bf16.
 _BF16_TARGETS = {1: 2.0, 16: 1.6, 256: 1.5, 4096: 1.25}
 _SAMPLED_TOKENS = 5
-
-MoE, SwiGLU, moe_dispatch = find("layers.MoE"), find("layers.SwiGLU"), find("ops.moe_dispatch")
 
 
 @attrs.frozen
@@ -57,8 +56,8 @@ def tables() -> list[Table]:
 
 def layer(model: Model, format: mg.Format | None, tokens: int, skewed: bool) -> Case:
     load = Load(tokens, model.experts, model.top_k, skewed)
-    contenders = [Contender("mirgen", Layer.ours, is_peer=False)] if MoE else []
-    if format and moe_dispatch:
+    contenders = [Contender("mirgen", Layer.ours, is_peer=False)]
+    if format:
         contenders += [
             Contender(HUMMING, partial(Layer.humming, settings=one), str(one))
             for one in settings_to_try(load.rows, model.hidden, model.intermediate, "indexed")
@@ -123,7 +122,7 @@ class Layer:
             x, ids, routing = self.inputs[turn]
             first, second = routed[turn]
             # Humming's tables are made beforehand, so it is charged mirgen's dispatch instead.
-            moe_dispatch(ids, self.model.experts)
+            ops.moe_dispatch(ids, self.model.experts)
             return combine(second(activation(first(x))), routing)
 
         return self._trial(call, PEER_TOLERANCE)

@@ -1,5 +1,7 @@
 """Layers that hold their weights, arranged once for speed."""
 
+from mirgen.layers.activations import GeGLU, SwiGLU
 from mirgen.layers.linear import Linear
+from mirgen.layers.moe import MoE
 
-__all__ = ["Linear"]
+__all__ = ["GeGLU", "Linear", "MoE", "SwiGLU"]
