@@ -85,6 +85,8 @@ def moe_project(
     p=mg.Tensor(activation_type, tokens, top_k, hidden),
     experts=experts,
     **_ROUTED,
+    # At a few tokens its time is latency, so a thread should have few loads, all in flight at once.
+    schedule=mg.Schedule(threads_per_row=256, rows_per_block=1),
     variants=[{"top_k": 8, "hidden": 2048}],
 )
 def moe_combine(

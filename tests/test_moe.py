@@ -98,8 +98,6 @@ def test_each_arrangement_of_gate_and_up(backend, kind, arrangement):
 
 @pytest.mark.parametrize("intermediate", [176, 352, 704])
 def test_intermediate_sizes_need_no_padding(backend, intermediate):
-    if backend.name == "emulator" and intermediate != 176:
-        pytest.skip("one size is enough for the emulator")
     assert_layer(backend, random_experts("nvfp4", intermediate=intermediate), random_inputs(3))
 
 
@@ -192,18 +190,15 @@ def test_combine_sums_in_f32_and_in_slot_order(backend):
 
 
 @pytest.mark.backends("emulator", "cupy")
-@pytest.mark.parametrize(("tokens", "top_k", "launches"), [(1, 2, 4), (1024, 2, 4), (1025, 2, 6)])
-def test_launch_count_and_no_memset(backend, monkeypatch, tokens, top_k, launches):
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 4), (1024, 4), (1025, 6)])
+def test_launch_count_and_no_memset(backend, monkeypatch, tokens, launches):
     device, seen = Gpu if backend.name == "cupy" else Emulator, []
-    parts = random_experts("nvfp4", experts=2)
-    layer = layer_on(backend, parts)
-    # Planned calls keep their launchers, so these must be the only ones with two experts and bf16
-    # routing weights.
-    x, ids, routing = random_inputs(tokens, top_k=top_k)
+    # A planned call keeps its launchers, so no other test may have four experts.
+    layer = layer_on(backend, random_experts("nvfp4", experts=4))
     monkeypatch.setattr(device, "launcher", lambda *_: lambda _: seen.append("launch"))
     for name in ("clear", "fill", "copy"):
         monkeypatch.setattr(device, name, lambda *_, name=name: seen.append(name))
-    layer(*backend.put((x, ids, routing.astype(bf16))))
+    layer(*backend.put(random_inputs(tokens)))
     assert seen == ["launch"] * launches
 
 

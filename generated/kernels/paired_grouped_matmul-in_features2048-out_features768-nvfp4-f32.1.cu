@@ -330,17 +330,14 @@ __device__ __forceinline__ void over_capacity(const Arguments& args, unsigned bl
   const bool less_equal = 0LL <= group;
   const i64 id = checked_id(group, args.groups);
   const i64 offsets_2 = id >= 0 ? args.offsets[args.offsets_stride0.offset<ALIGNED>(id)] : 0;
+
+  // val = self.func(instance)
   const i64 scale_row =
       less_equal
       ? i64(u64(id >= 0 ? i64(u64(i64(id)) * (128 * ((args.max_rows + 127) / 128))) : 0)
       + i64(u64(i64(row)) - offsets_2)) : (-1LL);
   const i64 id_2 = checked_id(scale_row, args.groups * (128 * ((args.max_rows + 127) / 128)));
   const u8* right_a_data_row = args.right_a_data + args.right_a_data_stride0.offset<ALIGNED>(row);
-  const i64 scale_row_2 =
-      less_equal
-      ? i64(u64(id >= 0 ? i64(u64(i64(id)) * (128 * ((args.max_rows + 127) / 128))) : 0)
-      + i64(u64(i64(row)) - offsets_2)) : (-1LL);
-  const i64 id_3 = checked_id(scale_row_2, args.groups * (128 * ((args.max_rows + 127) / 128)));
 
   // All loads first, so that they overlap.
   Vector<u8, 4> left_a_data[4];
@@ -353,8 +350,8 @@ __device__ __forceinline__ void over_capacity(const Arguments& args, unsigned bl
         ALIGNED>(args.left_a_scales + tiled_offset(id_2, step * 32 + thread / 2, 32)) : Vector<u8,
         1>{};
     right_a_data[step] = load<4, ALIGNED>(right_a_data_row + (step * 256 + thread * 4));
-    right_a_scales[step] = id_3 >= 0 ? load<1,
-        ALIGNED>(args.right_a_scales + tiled_offset(id_3, step * 32 + thread / 2, 32)) : Vector<u8,
+    right_a_scales[step] = id_2 >= 0 ? load<1,
+        ALIGNED>(args.right_a_scales + tiled_offset(id_2, step * 32 + thread / 2, 32)) : Vector<u8,
         1>{};
   }
   bf16* rows2_row = args.rows2 + args.rows2_stride0.offset<ALIGNED>(row);
