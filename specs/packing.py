@@ -28,6 +28,8 @@ def _packed_e4m3(scale: mg.Value) -> mg.Value:
 @mg.operator(
     weight=mg.Tensor(mg.Choice(mg.nvfp4, mg.mxfp4), matrices, rows, hidden),
     variants=[{"hidden": 2048}],
+    # Every byte takes gathers of its own, so only a loop over single bytes fits in registers.
+    schedule=mg.Schedule(threads_per_row=256, vector=1),
 )
 def pack_fp4(weight: mg.Value) -> dict[str, mg.Value]:
     """The codes and scales of `mg.pack`, with one row of bytes for each panel."""

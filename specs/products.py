@@ -122,6 +122,8 @@ def paired_grouped_matmul(
     max_rows=max_rows,
     scale_offsets=optional_per_group,
     variants=[{"in_features": 2048}, {"in_features": 2048, "scale_offsets": mg.i32}],
+    # Left to itself, the model would size each row's block for a whole tile of padding.
+    schedule=mg.Schedule(threads_per_row=128),
 )
 def quantize_grouped(
     x: mg.Value, global_scales: mg.Value, indices: mg.Value, rows: mg.Value, offsets: mg.Value,

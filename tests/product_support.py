@@ -8,7 +8,7 @@ from support import bf16, f16, f32, normal
 
 import mirgen as mg
 from mirgen.runtime.driver import gpu
-from mirgen.runtime.execution import Emulator, KernelRunner
+from mirgen.runtime.execution import Emulator
 
 everywhere = pytest.mark.backends("reference", "emulator", "emulator900", "cupy")
 in_kernels = pytest.mark.backends("emulator", "emulator900", "cupy")
@@ -105,8 +105,8 @@ def plan_of(operator, *args, **kwargs):
     return operator._launcher._plan(tuple(given.arguments.values()), None, None).variant.plan
 
 
-def each_schedule(backend, operator, *args, **kwargs):
-    """For each schedule that the back end can run, a function that makes the call with it.
+def each_schedule(backend, operator, *args, repeats=0, **kwargs):
+    """The result of each schedule that the back end can run, which its `repeats` must equal.
 
     `operator` is a decorated one, not a generated launcher. The reference has no schedules.
     """
@@ -118,14 +118,10 @@ def each_schedule(backend, operator, *args, **kwargs):
         names = [one.schedule for one in kernels if one.hopper] or names[:1]
     assert names
     for name in [None] if backend.name == "reference" else dict.fromkeys(names):
+        with operator._launcher.forcing(name):
+            first = backend.get(operator(*args, **kwargs))
+            for _ in range(repeats):
+                assert backend.get(operator(*args, **kwargs)).tobytes() == first.tobytes(), name
+        # Shown if the test fails.
         print("schedule:", name)
-        # A planned call holds on to its kernels.
-        operator._launcher._calls.clear()
-
-        def call(name=name):
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(KernelRunner, "forced_schedule", name)
-                return backend.get(operator(*args, **kwargs))
-
-        yield call
-    operator._launcher._calls.clear()
+        yield first

@@ -211,7 +211,8 @@ class Body:
         format = self.pick([one for one in FORMATS if one.fits(value.shape[-1])])
         factor = self.pick((self.given["factor"], 0.01)) if format.global_scale else None
         bank = len(value.shape) > 2 and self.chance(0.3)
-        return mg.quantize(value, format, factor, layout=self.pick(format.layouts), bank=bank)
+        layout = self.pick([one for one in format.layouts if one != "grouped"])
+        return mg.quantize(value, format, factor, layout=layout, bank=bank)
 
     def round_trip(self, value):
         quantized = self.quantize(value)

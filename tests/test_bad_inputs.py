@@ -154,7 +154,7 @@ def test_leading_axes_that_take_three_strides(backend):
         ([mg.nvfp4, "max"], {}, "global_scale must be an array, 'amax' or None, not 'max'"),
         ([mg.mxfp4, 1.0], {}, "mxfp4 takes no global_scale"),
         ([mg.fp8_group128], {}, "fp8_group128 needs rows of a multiple of 128"),
-        ([mg.mxfp4], {"layout": "column"}, "the layout of mxfp4 is 'linear' or 'tiled'"),
+        ([mg.mxfp4], {"layout": "column"}, "the layout of mxfp4 is 'linear', 'tiled' or 'grouped'"),
         ([mg.nvfp4, 1.0], {"rule": "floor"}, "rule must be 'nearest'"),
         ([mg.mxfp4], {"bank": 1}, "bank must be False or True, not 1"),
         ([mg.mxfp4], {"bank": True}, "x has shape (4, 160)"),

@@ -10,6 +10,8 @@ from mirgen.checking.comparison import MismatchError
 from mirgen.checking.devices import EMULATOR
 from mirgen.checking.samples import sample_arguments
 from mirgen.cli import main
+from mirgen.cli.selection import pick_variant
+from mirgen.runtime.launcher import Launcher
 from mirgen.specs.fusions import qk_norm_rope_cache
 
 pytestmark = [pytest.mark.backends("emulator"), pytest.mark.usefixtures("backend")]
@@ -97,6 +99,43 @@ def test_ids_cut_to_32_bits_are_caught():
 
     with pytest.raises(MismatchError, match="with bad ids"):
         check(lookup, ("u64(id) < u64(size) ? id", "u32(id) < u64(size) ? i64(u32(id))"))
+
+
+def small_variant(words):
+    """In a launcher of its own, so that a fault planted in it stays there."""
+    launcher, variant = pick_variant([*words.split(), "in_features=96"])
+    launcher = Launcher(launcher.declaration)
+    return launcher, launcher.variant(variant.settings)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "linear out_features=24 x=f16 weight=mxfp8 bias=f32",
+        "linear out_features=24 x=nvfp4 weight=bf16",
+        "grouped_matmul out_features=24 a=nvfp4.grouped b=nvfp4.packed scale_offsets=i32",
+        "quantize_grouped",
+    ],
+)
+def test_correct_products_pass(words):
+    assert check_variant(*small_variant(words), EMULATOR) >= 7
+
+
+@pytest.mark.parametrize(
+    "edit", [("products[0][i]", "1.001f * products[0][i]"), ("i64(tile.matrix)", "i64(tile.group)")]
+)
+def test_a_fault_in_any_one_schedule_of_a_product_is_caught(edit):
+    words = "grouped_matmul out_features=24 b=nvfp4 alphas=f32"
+    kernels = small_variant(words)[1].plan.kernels
+    for name in {one.schedule for one in kernels if one.runs_on(EMULATOR.capability)}:
+        launcher, variant = small_variant(words)
+        planted = [
+            attrs.evolve(one, source=one.source.replace(*edit)) if one.schedule == name else one
+            for one in kernels
+        ]
+        variant.plan = attrs.evolve(variant.plan, kernels=tuple(planted))
+        with pytest.raises(MismatchError, match="elements differ"):
+            check_variant(launcher, variant, EMULATOR)
 
 
 SPEC = """\

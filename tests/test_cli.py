@@ -10,7 +10,7 @@ from spec_texts import DOUBLE, write, write_spec
 
 from mirgen import cli
 from mirgen.checking import devices
-from mirgen.checking.samples import sample_arguments
+from mirgen.checking.samples import sample_arguments, sample_sizes
 from mirgen.cli import selection, workloads
 from mirgen.emulator import compiler
 from mirgen.runtime.driver import gpu_count
@@ -177,7 +177,21 @@ def test_bench_counts_the_bytes_that_must_move(words, row_bytes):
     launcher, variant = selection.pick_variant(words.split())
     arguments = sample_arguments(variant, 128, np.random.default_rng(0))
     workload = workloads.rotating(launcher, arguments, devices.REFERENCE, 0)
-    assert workloads.bytes_moved(variant, 128, workload) == pytest.approx(128 * row_bytes, rel=0.01)
+    moved = workloads.bytes_moved(variant, sample_sizes(variant, 128), workload)
+    assert moved == pytest.approx(128 * row_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("rows", [2, 50])
+def test_bench_counts_a_products_live_matrices_and_operations(rows):
+    words = "grouped_matmul in_features=256 out_features=512 b=nvfp4.packed"
+    launcher, variant = selection.pick_variant(words.split())
+    arguments = sample_arguments(variant, rows, np.random.default_rng(0), groups=8)
+    sizes, live = sample_sizes(variant, rows, groups=8), min(rows, 8)
+    assert (arguments["rows"].sum(), np.count_nonzero(arguments["rows"])) == (rows, live)
+    workload = workloads.rotating(launcher, arguments, devices.REFERENCE, 0)
+    expected = live * 512 * (128 + 16) + rows * 2 * (256 + 512)
+    assert workloads.bytes_moved(variant, sizes, workload) == pytest.approx(expected, rel=0.01)
+    assert workloads.operations(variant, sizes) == 2 * rows * 256 * 512
 
 
 def test_the_demo_checks_a_call_and_leaves_nothing(tmp_path):

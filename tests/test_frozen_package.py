@@ -17,7 +17,7 @@ from mirgen.checking.cases import check_variant
 from mirgen.packages.loader import Package
 
 FOLDER = Path(__file__).parent / "data/format_1"
-DIGEST = "f3b4e230293de76f0c5ded4cb5e4db578cb1744e1342482f66ed64c9569a5e0e"
+DIGEST = "7ed094ff05819def3d341698f229b6c242426a0139b509ad5e6b8ab0204c0598"
 
 
 def test_it_is_still_frozen():
@@ -32,12 +32,12 @@ def test_its_launchers_serve_an_unlisted_size():
     assert mg.workspace_bytes(module.two_steps, x) > 0
 
 
-@pytest.mark.backends("emulator", "cupy")
-@pytest.mark.parametrize("name", ["look_up", "two_steps"])
+@pytest.mark.backends("emulator", "emulator900", "cupy")
+@pytest.mark.parametrize("name", ["look_up", "two_steps", "two_products"])
 def test_its_stored_kernels_agree_with_the_reference(backend, name):
     launcher = Package(FOLDER).launcher(name)
     [variant] = launcher.listed_variants
     stored = snapshot(FOLDER / "kernels").values()
     assert all(kernel.source.encode() in stored for kernel in variant.plan.kernels)
-    device = devices.EMULATOR if backend.name == "emulator" else devices.Gpu()
+    device = devices.Gpu() if backend.name == "cupy" else devices.EMULATOR
     assert check_variant(launcher, variant, device, 0) > 0

@@ -96,14 +96,14 @@ def test_a_plan_may_gain_fields(monkeypatch):
 
     @attrs.frozen
     class Field(plan.Field):
-        box: tuple[int, ...] = ()
+        later: tuple[int, ...] = ()
 
-    new = to_data(Field("size", 1, box=(8, 64)))
+    new = to_data(Field("size", 1, later=(8, 64)))
     with pytest.raises(mg.MirgenError, match="upgrade mirgen"):
         from_data(new)
     monkeypatch.setattr(plan, "Field", Field)
     assert from_data(old) == Field("size", ("*", 2, "rows"))
-    assert from_data(new).box == (8, 64)
+    assert from_data(new).later == (8, 64)
 
 
 def test_the_text_depends_on_the_spec_alone(tmp_path):

@@ -72,8 +72,8 @@ ARRANGEMENTS = pytest.mark.parametrize(
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4_packed"])
 def test_every_schedule(backend, kind):
     bank = random_weight(kind, MATRICES, N, K)
-    for call in each_schedule(backend, grouped_matmul, A, arranged(kind, bank), None, *GROUPS):
-        assert_product(call(), grouped_product(A, bank, *GROUPS)[0])
+    for y in each_schedule(backend, grouped_matmul, A, arranged(kind, bank), None, *GROUPS):
+        assert_product(y, grouped_product(A, bank, *GROUPS)[0])
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("bf16", bf16), ("mxfp8", f16), ("nvfp4", f16)])
@@ -198,8 +198,7 @@ def nvfp4_side(seed):
 def test_every_schedule_of_the_paired_product(backend):
     (left, exact_left), (right, exact_right) = nvfp4_side(1), nvfp4_side(2)
     arguments = (*left, *right, *GROUPS)
-    for call in each_schedule(backend, paired_grouped_matmul, *arguments, max_rows=130):
-        y = call()
+    for y in each_schedule(backend, paired_grouped_matmul, *arguments, max_rows=130):
         assert_product(y.left, exact_left)
         assert_product(y.right, exact_right)
 

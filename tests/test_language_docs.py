@@ -15,7 +15,7 @@ from mirgen.codegen.library import helper_names
 from mirgen.packages.spec_files import load_operators
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = ["custom_kernel/greedy.py", "pipeline/dynamic_nvfp4.py"]
+EXAMPLES = ["custom_kernel/greedy.py", "pipeline/dynamic_nvfp4.py", "custom_epilogue.py"]
 
 
 def blocks(page, language):
@@ -75,6 +75,12 @@ def test_language_reference_examples_agree_with_their_references(backend, refere
     assert len(check_file(reference_spec, backend)) >= 6
 
 
+@pytest.mark.backends("emulator")
+def test_the_products_page_agrees_with_its_references(backend, tmp_path):
+    (tmp_path / "products.py").write_text("\n\n".join(blocks("products.md", "python")))
+    assert check_file(tmp_path / "products.py", backend)
+
+
 def test_promised_helpers_exist():
     text = (ROOT / "docs" / "language.md").read_text(encoding="utf-8")
     rows = text.partition("| Helper | Meaning |")[2].partition("\n\n")[0].splitlines()[2:]
@@ -90,7 +96,8 @@ def test_worked_examples_agree_with_their_references(backend, example):
 
 
 @pytest.mark.parametrize(
-    ("example", "printed"), list(zip(EXAMPLES, ["tokens [1 1]", "shape=(8, 1024)"], strict=True))
+    ("example", "printed"),
+    list(zip(EXAMPLES, ["tokens [1 1]", "shape=(8, 1024)", "from -30.0 to 30.0"], strict=True)),
 )
 def test_worked_examples_run(example, printed):
     assert printed in python(ROOT / "examples" / example)

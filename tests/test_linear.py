@@ -68,8 +68,8 @@ def test_every_scale_with_every_code(backend, kind, dtype):
 )
 def test_every_schedule(backend, kind, dtype):
     x, weight = normal(150, K, dtype=dtype), random_weight(kind, N, K)
-    for call in each_schedule(backend, linear, x, arranged(kind, weight)):
-        assert_product(call(), product(x, weight), dtype)
+    for y in each_schedule(backend, linear, x, arranged(kind, weight)):
+        assert_product(y, product(x, weight), dtype)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_flat_tiles_are_a_bank_if_they_have_its_size():
     [
         ({"format": "nvfp4"}, "format must be a format such as mg.nvfp4"),
         ({"format": mg.mxfp4}, "mxfp4 takes no global_scale"),
-        ({"layout": "column"}, "the layout of nvfp4 is 'linear' or 'tiled'"),
+        ({"layout": "column"}, "the layout of nvfp4 is 'linear', 'tiled' or 'grouped'"),
         ({"layout": "tiled"}, "scales has shape (3, 6, 4), but tiled scales of (3, 6, 64)"),
         ({"data": [1]}, "data must be an array, not list"),
         ({"data": BANK.data.view(np.int8)}, "data is int8, but must be u8"),

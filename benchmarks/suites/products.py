@@ -16,7 +16,6 @@ from benchmarks.checking import (
     values,
 )
 from benchmarks.inputs import in_bf16, normal, stored_bytes, weights
-from benchmarks.optional import find
 from benchmarks.peers.humming_products import Product, Settings, settings_to_try
 from benchmarks.peers.moe_formulas import grouped_product
 from benchmarks.routing import Load, Routing
@@ -32,13 +31,6 @@ _DENSE_COPIES = 6
 # With a power of two as the global scale, decoded NVFP4 is exact in bf16.
 _EXACT_SCALE = 2.0**-8
 
-linear, pack = find("ops.linear"), find("pack")
-grouped_matmul, paired_grouped_matmul = (
-    find("ops.grouped_matmul"),
-    find("ops.paired_grouped_matmul"),
-)
-quantize_grouped = find("ops.quantize_grouped")
-
 
 def tables() -> list[Table]:
     formats = (mg.nvfp4, mg.mxfp4)
@@ -53,22 +45,22 @@ def tables() -> list[Table]:
     ]
 
 
-def _contenders(operands: Any, exists: bool, settings: Sequence[Settings]) -> list[Contender]:
-    ours = (
-        [Contender("mirgen", partial(operands.ours, arrange=pack), is_peer=False)] if pack else []
-    )
-    ours.append(Contender(AS_STORED, partial(operands.ours, arrange=lambda w: w), is_peer=False))
+def _contenders(operands: Any, settings: Sequence[Settings]) -> list[Contender]:
+    ours = [
+        Contender("mirgen", partial(operands.ours, arrange=mg.pack), is_peer=False),
+        Contender(AS_STORED, partial(operands.ours, arrange=lambda w: w), is_peer=False),
+    ]
     humming = [
         Contender(HUMMING, partial(operands.humming, settings=one), str(one)) for one in settings
     ]
-    return [*(ours if exists else []), *humming, Contender(BF16, operands.bf16)]
+    return [*ours, *humming, Contender(BF16, operands.bf16)]
 
 
 def dense(tokens: int, n: int, k: int, format: mg.Format) -> Case:
     return Case(
         f"dense {format} T={tokens}",
         partial(Dense, tokens, n, k, format),
-        _contenders(Dense, bool(linear), [*settings_to_try(tokens, n, k, "dense")]),
+        _contenders(Dense, [*settings_to_try(tokens, n, k, "dense")]),
         traffic=stored_bytes(n * k, format) + stored_bytes(tokens * (n + k)),
         flops=2 * tokens * n * k,
         targets=_TARGETS,
@@ -80,7 +72,7 @@ def grouped(model: str, load: Load, n: int, k: int, format: mg.Format) -> Case:
     return Case(
         f"grouped {model} {format} T={load.tokens}",
         partial(Grouped, load, n, k, format),
-        _contenders(Grouped, bool(grouped_matmul), settings),
+        _contenders(Grouped, settings),
         traffic=stored_bytes(load.live_experts * n * k, format) + stored_bytes(load.rows * (n + k)),
         flops=2 * load.rows * n * k,
         targets=_TARGETS,
@@ -96,7 +88,7 @@ def paired(model: str, load: Load, n: int, k: int) -> Case:
     return Case(
         f"paired {model} nvfp4 T={load.tokens}",
         partial(Paired, load, n, k),
-        [*(ours if paired_grouped_matmul else []), Contender(BF16, Paired.bf16)],
+        [*ours, Contender(BF16, Paired.bf16)],
         traffic=2 * (stored_bytes(quantized, mg.nvfp4) + stored_bytes(load.rows * n)),
         flops=2 * 2 * load.rows * n * k,
         targets=[Target(TWO_CALLS), *([Target(BF16, 1.5)] if load.tokens <= 16 else [])],
@@ -109,7 +101,7 @@ class Dense:
         self.weights = [weights(n, k, format=format) for _ in range(min(turns, _DENSE_COPIES))]
 
     def ours(self, arrange: Callable[[Any], Any]) -> Trial:
-        return self._trial(linear, arrange, PRODUCT_TOLERANCE)
+        return self._trial(ops.linear, arrange, PRODUCT_TOLERANCE)
 
     def humming(self, settings: Settings) -> Trial:
         arrange = partial(Product, rows=len(self.x[0]), settings=settings)
@@ -148,7 +140,7 @@ class Grouped:
     def multiply(self, turn: int, a: Any, b: Any, alphas: Any = None, **options: Any) -> Any:
         groups = self.routings[turn].groups
         # Without `out`, the time would include zeroing a new one.
-        return grouped_matmul(
+        return ops.grouped_matmul(
             a, b, alphas, *groups, max_rows=self.load.tokens, out=self.out[turn], **options
         )
 
@@ -201,7 +193,7 @@ class Paired:
 
         def call(turn: int) -> Any:
             routing = left.routings[turn]
-            return paired_grouped_matmul(
+            return ops.paired_grouped_matmul(
                 *lefts[turn], *rights[turn], *routing.groups, max_rows=left.load.tokens,
                 scale_offsets=routing.scale_offsets, out=(left.out[turn], right.out[turn]),
             )  # fmt: skip
@@ -239,7 +231,7 @@ def _quantized_operands(side: Grouped) -> list[tuple[Any, Any, torch.Tensor]]:
     b = mg.QuantizedTensor(mg.nvfp4, side.bank.data, side.bank.scales)
 
     def quantize(x: torch.Tensor, routing: Routing) -> Any:
-        return quantize_grouped(
+        return ops.quantize_grouped(
             x, input_scales, *routing.groups,
             max_rows=side.load.tokens, scale_offsets=routing.scale_offsets,
         )  # fmt: skip

@@ -20,6 +20,8 @@ from mirgen.runtime.variant import Variant
 # Past one tile of 128 rows, unless that would be more elements than this.
 _MANY_ROWS = 131
 _MAX_ELEMENTS = 2**19
+# For each schedule of a product: more than one batch of its epilogue.
+_SCHEDULE_ROWS = 37
 # For an operator that lists no variant: sizes for the last axes, and for the other static ones.
 _GUESSES = ((384, 3), (256, 4), (128, 128), (32, 32), (4, 4), (1, 1))
 
@@ -29,6 +31,7 @@ class Case:
     name: str
     arguments: dict[str, Any]
     arrangement: Arrangement = "dense"
+    schedule: str | None = None
 
 
 def variants_to_check(launcher: Launcher) -> list[Variant]:
@@ -57,7 +60,7 @@ def variants_to_check(launcher: Launcher) -> list[Variant]:
     raise MirgenError(f"{refusals[0]} (with guessed sizes; list variants=[...] to choose them)")
 
 
-def cases(variant: Variant, rng: np.random.Generator) -> Iterator[Case]:
+def cases(variant: Variant, capability: int, rng: np.random.Generator) -> Iterator[Case]:
     def sample(rows: int) -> dict[str, Any]:
         return sample_arguments(variant, rows, rng)
 
@@ -65,6 +68,9 @@ def cases(variant: Variant, rng: np.random.Generator) -> Iterator[Case]:
     many = min(_MANY_ROWS, max(3, _MAX_ELEMENTS // widest | 1))
     for rows in (0, 1, many):
         yield Case(f"{rows} row{'s' * (rows != 1)}", sample(rows))
+    kernels = [one for one in variant.plan.kernels if one.schedule and one.runs_on(capability)]
+    for schedule in dict.fromkeys(one.schedule for one in kernels):
+        yield Case(f"schedule {schedule}", sample(_SCHEDULE_ROWS), schedule=schedule)
     yield Case("row strides", sample(min(5, many)), "strided")
     yield Case("unaligned views", hardships.with_other_layouts(sample(3)), "unaligned")
     yield Case("extreme values", hardships.with_extreme_values(variant, sample(13), rng))
@@ -76,9 +82,10 @@ def check_variant(launcher: Launcher, variant: Variant, device: Device, seed: in
     """Returns how many calls agreed, or raises a MismatchError for the first that does not."""
     _ = variant.plan
     count = 0
-    for case in cases(variant, np.random.default_rng(seed)):
+    for case in cases(variant, device.capability, np.random.default_rng(seed)):
         try:
-            compare(launcher, variant, case.arguments, device, case.arrangement)
+            with launcher.forcing(case.schedule):
+                compare(launcher, variant, case.arguments, device, case.arrangement)
         except MirgenError as error:
             raise MismatchError(f"with {case.name}: {error}") from None
         count += 1

@@ -9,12 +9,16 @@ import numpy as np
 
 from mirgen.errors import MirgenError
 from mirgen.language.types import e4m3
+from mirgen.runtime.execution import Emulator
 
 ALIGNMENT = 256
 
 
 class Device(Protocol):
     name: str
+
+    @property
+    def capability(self) -> int: ...
 
     def upload(self, memory: np.ndarray) -> Any:
         """A copy of these bytes that starts on a multiple of ALIGNMENT."""
@@ -31,6 +35,10 @@ class Host:
     def __init__(self, backend: str) -> None:
         self._backend = backend
         self.name = f"the {backend}"
+
+    @property
+    def capability(self) -> int:
+        return Emulator().target.capability
 
     def upload(self, memory: np.ndarray) -> np.ndarray:
         room = np.empty(memory.size + ALIGNMENT, np.uint8)
@@ -69,6 +77,7 @@ class Gpu:
             raise MirgenError(f"CuPy finds no GPU: {error}") from None
         self._cupy = cupy
         self.name = f"the GPU ({properties['name'].decode()})"
+        self.capability: int = 10 * properties["major"] + properties["minor"]
 
     def upload(self, memory: np.ndarray) -> Any:
         return self._cupy.asarray(memory)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mirgen.checking.devices import ALIGNMENT, REFERENCE, Device
 from mirgen.checking.envelope import elements_of
-from mirgen.language.types import TENSOR_TYPES, DType, Format
+from mirgen.language.types import TENSOR_TYPES, DType
 from mirgen.runtime.quantized import QuantizedTensor
 
 # strided: gaps between rows that keep them aligned. unaligned: odd gaps, and an odd start.
@@ -48,8 +48,7 @@ class Guarded:
 
 @attrs.frozen
 class GuardedQuantized:
-    format: Format
-    layout: str
+    original: QuantizedTensor[Any]
     data: Guarded
     scales: Guarded
     global_scale: Guarded | float | None
@@ -70,12 +69,14 @@ class Layout:
             return self._array(name, value, _TYPES[value.dtype], self._strides(value.shape))
         if not isinstance(value, QuantizedTensor):
             return value
+        if value.layout == "packed" and self.arrangement != "dense":
+            # Only mg.pack makes these arrays.
+            return Layout("dense").guard(name, value)
         format, data, scales = value.format, value.data, value.scales
         own = [stride // scales.itemsize for stride in scales.strides]
         strides = self._strides(scales.shape) if value.layout == "linear" else own
         return GuardedQuantized(
-            format,
-            value.layout,
+            value,
             self._array(f"{name}.data", data, format.element, self._strides(data.shape)),
             self._array(f"{name}.scales", scales, format.scale, strides),
             self.guard(f"{name}.global_scale", value.global_scale),
@@ -113,7 +114,7 @@ def realize(value: Any, views: dict[Guarded, Any]) -> Any:
     """`value` with each Guarded replaced by its view."""
     if isinstance(value, GuardedQuantized):
         parts = realize((value.data, value.scales, value.global_scale), views)
-        return QuantizedTensor(value.format, parts[0], parts[1], parts[2], value.layout)
+        return value.original._with_arrays(*parts)
     if isinstance(value, tuple):
         return tuple(realize(one, views) for one in value)
     return views[value] if isinstance(value, Guarded) else value

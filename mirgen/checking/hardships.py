@@ -4,20 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from mirgen.checking.roles import lookups, row_launches
+from mirgen.checking.groups import extent_parameters
+from mirgen.checking.roles import lookups, products, row_launches, weight_parameter
 from mirgen.language.graph import reachable
-from mirgen.language.types import TENSOR_TYPES, DType, f32
+from mirgen.language.types import TENSOR_TYPES, DType, e8m0, f32
 from mirgen.reference.numerics import convert
 from mirgen.runtime import scale_layouts
 from mirgen.runtime.quantized import QuantizedTensor
 from mirgen.runtime.variant import Variant
 
 _FLOAT_TYPES = {dtype.numpy: dtype for dtype in TENSOR_TYPES if dtype.kind == "float"}
+# Above it a decoded weight may overflow, or not: kernels differ in when they apply the scale.
+_LARGEST_SAFE_E8M0 = 246
 
 
 def id_tensors(variant: Variant) -> set[str]:
     tensors = variant.declaration.tensors
     names = {name for lookup in lookups(variant.program) for name in lookup.parameters}
+    names |= extent_parameters(variant.program)
     return {name for name, tensor in tensors.items() if name in names or tensor.holds_ids}
 
 
@@ -32,6 +36,9 @@ def with_bad_ids(
             continue
         types: Any = tensor.types.values
         ids = ids.astype(types[turn % len(types)].numpy if tensor.holds_ids else ids.dtype)
+        changed[name] = ids
+        if name in extent_parameters(variant.program):
+            continue
         limits = np.iinfo(ids.dtype)
         # The first size past the end of any axis, and ids that would be in range if cut to 32 bits.
         sizes = {size for one in arguments.values() for size in getattr(one, "shape", ())}
@@ -41,7 +48,6 @@ def with_bad_ids(
         # No id is used twice, since one of these may be in range after all.
         places = np.flatnonzero(rng.random(ids.size) < 0.4)[: len(set(bad))]
         ids.flat[places] = rng.permutation(sorted(set(bad)))[: places.size]
-        changed[name] = ids
     return changed
 
 
@@ -52,10 +58,11 @@ def with_extreme_values(
     roots = [root for launch in row_launches(variant.program) for root in launch.roots]
     loaded = {node.detail.name for node in reachable(roots) if node.op == "load"}
     numbers = loaded - id_tensors(variant)
+    weights = set(map(weight_parameter, products(variant.program)))
     changed = dict(arguments)
     for name, value in arguments.items():
-        if isinstance(value, QuantizedTensor):
-            changed[name] = _extreme_quantized(value, rng)
+        if _is_linear(value):
+            changed[name] = _extreme_quantized(value, name in weights, rng)
         elif not isinstance(value, np.ndarray) or not value.size:
             continue
         elif value.dtype in _FLOAT_TYPES and value.ndim > 1:
@@ -66,6 +73,10 @@ def with_extreme_values(
             options = np.array([limits.min, limits.max, 0], value.dtype)
             changed[name] = _mix(_mix(value, anything, rng), rng.choice(options, value.shape), rng)
     return changed
+
+
+def _is_linear(value: Any) -> bool:
+    return isinstance(value, QuantizedTensor) and value.layout == "linear"
 
 
 def _mix(usual: np.ndarray, rare: Any, rng: np.random.Generator) -> np.ndarray:
@@ -94,7 +105,7 @@ def _extreme_floats(value: np.ndarray, dtype: DType, rng: np.random.Generator) -
 
 
 def _extreme_quantized(
-    value: QuantizedTensor[np.ndarray], rng: np.random.Generator
+    value: QuantizedTensor[np.ndarray], is_weight: bool, rng: np.random.Generator
 ) -> QuantizedTensor[np.ndarray]:
     scales = value.scales.copy()
     rows = rng.random(scales.shape[:-1]) < 0.5
@@ -102,13 +113,15 @@ def _extreme_quantized(
         scales[rows] *= np.exp2(rng.uniform(-140, 120, scales[rows].shape))
     else:
         scales[rows] = rng.integers(256, size=scales[rows].shape)
+    if is_weight and value.format.scale is e8m0:
+        scales[(scales > _LARGEST_SAFE_E8M0) & (scales < 255)] = _LARGEST_SAFE_E8M0
     return QuantizedTensor(value.format, value.data, scales, value.global_scale)
 
 
 def with_other_layouts(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Each quantized tensor in its format's tiled or column layout."""
+    """Each linear quantized tensor in its format's tiled or column layout."""
     return {
-        name: _other_layout(value) if isinstance(value, QuantizedTensor) else value
+        name: _other_layout(value) if _is_linear(value) else value
         for name, value in arguments.items()
     }
 

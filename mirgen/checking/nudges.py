@@ -7,8 +7,9 @@ import numpy as np
 
 from mirgen.language.graph import Node
 from mirgen.language.types import f32
-from mirgen.reference.error_bounds import APPROXIMATE, function_error, sum_error
+from mirgen.reference.error_bounds import APPROXIMATE, function_error, product_error, sum_error
 from mirgen.reference.numerics import Array
+from mirgen.reference.products import multiply
 
 
 class Nudge:
@@ -26,6 +27,8 @@ class Nudge:
             return np.asarray(np.copysign(np.maximum(moved, 0), result), np.float32)
         if node.op == "sum" and node.dtype is f32:
             return self._sum(inputs[0], node.detail)
+        if node.op == "product":
+            return self._product(node, inputs, result)
         if node.op == "kernel":
             finite = np.where(np.isfinite(result), abs(result), 0)
             largest = finite.max(-1, keepdims=True, initial=0) if result.ndim else finite
@@ -37,6 +40,15 @@ class Nudge:
         self.used = True
         shares = 1 if self._rng is None else self._rng.uniform(-1, 1, error.shape)
         return np.where(np.isfinite(error), error * np.clip(self._strength * shares, -1, 1), 0)
+
+    def _product(self, node: Node, inputs: list[Array], exact: Array) -> Array:
+        magnitude = multiply(node.detail, inputs, each=np.abs)
+        total = exact + self._share(product_error(inputs[0], magnitude))
+        # Whether a partial sum overflows, and which way, depends on the order of the terms.
+        outcome: Array | float = self._strength * np.inf
+        if self._rng is not None:
+            outcome = np.where(self._strength > 0, np.nan, total)
+        return np.asarray(np.where(magnitude > f32.largest, outcome, total), np.float32)
 
     def _sum(self, terms: Array, axis: int) -> Array:
         gains, losses = (

@@ -1,10 +1,11 @@
-"""Finds which integers of a program serve as ids, and which axes they index."""
+"""Finds what a program's parameters serve as: ids and the axes they index, or weights."""
 
 from collections.abc import Iterator
 
 import attrs
 
-from mirgen.language.dims import Shape, Size
+from mirgen.codegen.fusion import products_in
+from mirgen.language.dims import Extent, Shape, Size, product
 from mirgen.language.graph import Node, Program, RowLaunch, reachable
 
 
@@ -23,30 +24,48 @@ class Lookup:
 
     @property
     def parameters(self) -> set[str]:
-        """The integer tensors and scalars that the ids are made from."""
-        names = set()
-        seen, pending = {self.ids}, [self.ids]
-        while pending:
-            node = pending.pop()
-            if node.op in ("load", "scalar"):
-                names.add(node.detail.name if node.op == "load" else node.detail)
-            # The ids of an inner gather index another table.
-            sources = node.inputs[:1] if node.op == "gather" else node.inputs
-            fresh = [one for one in sources if one.dtype.kind == "int" and one not in seen]
-            seen.update(fresh)
-            pending += fresh
-        return names
+        return integer_parameters(self.ids)
+
+
+def integer_parameters(root: Node) -> set[str]:
+    """The integer tensors and scalars that a value is made from."""
+    names = set()
+    seen, pending = {root}, [root]
+    while pending:
+        node = pending.pop()
+        if node.op in ("load", "scalar"):
+            names.add(node.detail.name if node.op == "load" else node.detail)
+        # The ids of an inner gather index another table.
+        sources = node.inputs[:1] if node.op == "gather" else node.inputs
+        fresh = [one for one in sources if one.dtype.kind == "int" and one not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return names
 
 
 def row_launches(program: Program) -> list[RowLaunch]:
     return [launch for launch in program.launches if isinstance(launch, RowLaunch)]
 
 
+def products(program: Program) -> list[Node]:
+    return products_in([root for launch in row_launches(program) for root in launch.roots])
+
+
+def weight_parameter(node: Node) -> str:
+    return str(node.inputs[1].detail.name).partition(".")[0]
+
+
+def _flat(shape: Shape) -> Size:
+    term = product(shape)
+    return term if isinstance(term, int) else Extent(term)
+
+
 def lookups(program: Program) -> Iterator[Lookup]:
     for launch in row_launches(program):
         for store in launch.stores:
             if store.at is not None:
-                yield Lookup(store.at, store.buffer.shape, 0, scatters=True)
+                shape, axes = store.buffer.shape, store.at_axes
+                yield Lookup(store.at, (_flat(shape[:axes]), *shape[axes:]), 0, scatters=True)
         for node in reachable(launch.roots):
             if node.op == "gather":
                 yield Lookup(node.inputs[1], node.inputs[0].shape, node.detail, scatters=False)

@@ -34,7 +34,9 @@ _SMALL = 8
 _MAX_GROWTH = 1024
 
 
-def sample_arguments(variant: Variant, rows: int, rng: np.random.Generator, groups: int = _FEW) -> dict[str, Any]:
+def sample_arguments(
+    variant: Variant, rows: int, rng: np.random.Generator, groups: int = _FEW
+) -> dict[str, Any]:
     """NumPy arguments by name. Ids are in range, and distinct where they scatter."""
     declaration, settings = variant.declaration, variant.settings
     sizes = sample_sizes(variant, rows, groups)

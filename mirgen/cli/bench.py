@@ -10,9 +10,10 @@ import typer
 
 from mirgen.checking.comparison import compare
 from mirgen.checking.devices import Gpu
-from mirgen.checking.samples import sample_arguments
+from mirgen.checking.roles import products
+from mirgen.checking.samples import sample_arguments, sample_sizes
 from mirgen.cli.selection import VariantWords, pick_variant
-from mirgen.cli.workloads import bytes_moved, copying, rotating
+from mirgen.cli.workloads import bytes_moved, copying, operations, rotating
 from mirgen.errors import MirgenError
 
 _DEFAULT_ROWS = (1, 128, 16384)
@@ -31,6 +32,9 @@ def bench(
         list[int] | None,
         typer.Option(min=1, help="A row count; may be repeated. By default 1, 128 and 16384."),
     ] = None,
+    groups: Annotated[
+        int, typer.Option(min=1, help="The groups, and matrices, of a grouped product.")
+    ] = 32,
 ) -> None:
     """Time a variant on the GPU, beside the time of a plain copy of as many bytes."""
     launcher, variant = pick_variant(words)
@@ -43,20 +47,26 @@ def bench(
     footprint = _L2_FILLS * _l2_bytes()
     limit = 2 * _COPY_BYTES / seconds_per_call(copying(_COPY_BYTES, device).calls)
     typer.echo(f"{variant.label}\non {device.name}, which copies {limit / 1e9:.0f} GB/s")
-    typer.echo(f"{'rows':>8}{'us':>10}{'limit us':>10}{'GB/s':>8}{'of limit':>10}")
+    multiplies = bool(products(variant.program))
+    heading = f"{'rows':>8}{'us':>10}{'limit us':>10}{'GB/s':>8}{'of limit':>10}"
+    typer.echo(heading + f"{'TFLOP/s':>10}" * multiplies)
     rng = np.random.default_rng(0)
     for count in rows or _DEFAULT_ROWS:
         try:
             checked = sample_arguments(variant, min(count, _ROWS_CHECKED), rng)
             compare(launcher, variant, checked, device)
-            workload = rotating(launcher, sample_arguments(variant, count, rng), device, footprint)
+            arguments = sample_arguments(variant, count, rng, groups)
+            workload = rotating(launcher, arguments, device, footprint)
         except MemoryError:
             raise MirgenError(f"{count} rows do not fit in memory; give fewer --rows") from None
-        seconds, size = seconds_per_call(workload.calls), bytes_moved(variant, count, workload)
-        del workload
+        sizes = sample_sizes(variant, count, groups)
+        seconds, size = seconds_per_call(workload.calls), bytes_moved(variant, sizes, workload)
+        del workload, arguments
         typer.echo(
             f"{count:8}{seconds * 1e6:10.2f}{size / limit * 1e6:10.2f}"
             f"{size / seconds / 1e9:8.0f}{size / seconds / limit:10.0%}"
+            + f"{operations(variant, sizes) / seconds / 1e12:10.1f}"
+            * multiplies
         )
 
 

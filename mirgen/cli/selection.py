@@ -68,7 +68,8 @@ def _setting(declaration: Declaration, word: str) -> tuple[str, Any]:
     if not isinstance(own, Choice | Tensor):
         return name, int(text) if text.isdecimal() else text
     choice = own if isinstance(own, Choice) else own.types
-    options = [*choice.values, *filter(choice.allows, FORMATS), None]
+    formats = [one for plain in FORMATS for one in (plain, plain.packed, plain.grouped)]
+    options = [*choice.values, *filter(choice.allows, formats), None]
     spelled = {str(one).lower(): one for one in options if not isinstance(one, str)}
     return name, text if choice.allows(text) else spelled.get(text.lower(), text)
 

@@ -10,8 +10,7 @@ import numpy as np
 
 import mirgen as mg
 from mirgen.checking.devices import Device
-from mirgen.checking.roles import row_launches
-from mirgen.checking.samples import sample_sizes
+from mirgen.checking.roles import products, row_launches, weight_parameter
 from mirgen.language.dims import concrete
 from mirgen.language.graph import reachable
 from mirgen.runtime.launcher import SIZE_QUERY, Launcher
@@ -70,16 +69,21 @@ def copying(size: int, device: Device) -> Workload:
     return rotating(plain_copy._launcher, {"x": x}, device, footprint=0)
 
 
-def bytes_moved(variant: Variant, rows: int, workload: Workload) -> int:
-    """Each array counts once, a table for the part that ids pick, and an update twice."""
+def operations(variant: Variant, sizes: Mapping[str, int]) -> int:
+    """The multiplications and additions of its matrix products."""
+    shapes = [(*one.shape, one.inputs[0].shape[1]) for one in products(variant.program)]
+    return sum(2 * math.prod(concrete(shape, sizes)) for shape in shapes)
+
+
+def bytes_moved(variant: Variant, sizes: Mapping[str, int], workload: Workload) -> int:
+    """Each array counts once, a table or bank for the part that is picked, and an update twice."""
     tensors = variant.declaration.tensors
     passes: dict[str, float] = {name: 1 + own.mutable for name, own in tensors.items()}
-    passes |= dict(_picked_shares(variant, rows))
+    passes |= dict(_picked_shares(variant, sizes))
     return round(sum(size * passes.get(name, 1) for name, size in workload.sizes.items()))
 
 
-def _picked_shares(variant: Variant, rows: int) -> Iterator[tuple[str, float]]:
-    sizes = sample_sizes(variant, rows)
+def _picked_shares(variant: Variant, sizes: Mapping[str, int]) -> Iterator[tuple[str, float]]:
     for launch in row_launches(variant.program):
         picks = [(one.buffer, one.at, one.buffer.shape[0]) for one in launch.stores if one.at]
         picks += [
@@ -92,12 +96,16 @@ def _picked_shares(variant: Variant, rows: int) -> Iterator[tuple[str, float]]:
         for table, ids, axis in picks:
             entries, *counts = concrete((axis, *ids.shape), sizes)
             yield table.name.partition(".")[0], min(math.prod(counts) / max(entries, 1), 1)
+    for node in products(variant.program):
+        if grouping := node.detail.grouping:
+            shape = (node.shape[0], grouping.rows.shape[0], node.inputs[1].shape[0])
+            rows, groups, matrices = concrete(shape, sizes)
+            yield weight_parameter(node), min(rows, groups, matrices) / matrices
 
 
 def _uploaded(value: Any, device: Device) -> Any:
     if isinstance(value, mg.QuantizedTensor):
-        data, scales, factor = (_uploaded(part, device) for part in _parts(value))
-        return mg.QuantizedTensor(value.format, data, scales, factor, value.layout)
+        return value._with_arrays(*(_uploaded(part, device) for part in _parts(value)))
     if not isinstance(value, np.ndarray):
         return value
     # By its bytes, since CuPy cannot copy every NumPy type.

@@ -226,7 +226,8 @@ class Emitter:
             indent + self._declare(one, variable.size) for one, _ in inner if one in self._kept
         )
         unroll = "UNROLL " if variable.unrolled else ""
-        yield f"{indent}{unroll}for (int {name} = 0; {name} < {variable.bound or variable.size}; ++{name}) {{"
+        end = variable.bound or variable.size
+        yield f"{indent}{unroll}for (int {name} = 0; {name} < {end}; ++{name}) {{"
         yield from self._print(inner, indent + "  ")
         yield from (f"{indent}  {self._code(code)}" for code in routine.body)
         yield f"{indent}}}"

@@ -81,6 +81,16 @@ class Node:
 
 
 @attrs.frozen
+class GivenGroups:
+    """What the groups were made from, so that `mirgen check` can make up arguments for them."""
+
+    rows: Node
+    scale_offsets: Node | None
+    max_rows: Term
+    matrices: Term
+
+
+@attrs.frozen
 class Grouping:
     # For each group. `rows` is already cut to what exists, and 0 for a group that is skipped.
     rows: Node
@@ -91,6 +101,7 @@ class Grouping:
     member: Node
     matrix: Node
     zero_rest: bool
+    given: GivenGroups
 
 
 @attrs.frozen
@@ -171,6 +182,7 @@ class Program:
     names: Mapping[Node, str]
     # Terms that must not be negative, each with what to say if it is.
     requirements: Mapping[Term, str]
+    groupings: tuple[Grouping, ...]
 
     @property
     def label(self) -> str:

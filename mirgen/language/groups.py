@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import attrs
 
 from mirgen.language import builder
 from mirgen.language import functions as fn
-from mirgen.language.dims import UNLIMITED, Extent, Size, resolve, show_shape
-from mirgen.language.graph import Grouping
+from mirgen.language.dims import UNLIMITED, Extent, Size, resolve, show_shape, term_of
+from mirgen.language.graph import GivenGroups, Grouping
 from mirgen.language.locations import mistake
 from mirgen.language.parameters import is_int
 from mirgen.language.types import i64
@@ -87,7 +89,8 @@ class Groups:
         )
         if rows != capacity or matrices not in (None, known):
             raise mistake(
-                f"these groups are over {rows} rows and {known} matrices, not {capacity} and {matrices}"
+                f"these groups are over {rows} rows and {known} matrices, "
+                f"not {capacity} and {matrices}"
             )
         if self._grouping is None:
             count = self._rows.shape[0]
@@ -101,6 +104,7 @@ class Groups:
             group = named(Value(builder.add("find_group", inputs, (capacity,), i64)), "group")
             member = group >= 0
             matrix = fn.where(member, indices[group], -1)
+            starts = None if self._scale_offsets is None else self._scale_offsets._node
             self._grouping = Grouping(
                 live._node,
                 offsets._node,
@@ -109,10 +113,12 @@ class Groups:
                 member._node,
                 matrix._node,
                 self._zero_rest,
+                GivenGroups(self._rows._node, starts, term_of(self._max_rows), term_of(known)),
             )
             state.groupings[group._node] = self._grouping
         return self._grouping
 
+    @cached_property
     def _scale_places(self) -> ScalePlaces:
         """The grouped layout is one tiled matrix, in which each group starts a new row of tiles."""
         grouping = self._grouping

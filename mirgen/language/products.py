@@ -79,12 +79,12 @@ def _with_row_scales(parts: Parts, groups: Groups | None) -> Parts:
         return parts
     if groups is None:
         raise mistake("x has the grouped layout, which only a grouped product can read")
-    places = groups._scale_places()
+    places = groups._scale_places
     buffer = parts.scales._node.detail
     if buffer.role == "input":
         buffer.shape = (places.size, buffer.shape[-1])
     scales = Value(builder.load(buffer))[places.rows][
-        :, : parts.format.scale_columns(parts.shape[-1])
+        :, : parts.format.scale_columns(int(parts.shape[-1]))
     ]
     return attrs.evolve(parts, scales=scales, arrangement=None)
 

@@ -166,7 +166,7 @@ def _quantize_grouped(
         raise mistake(f"grouped {format} takes rows and columns, and {need}")
     groups._bind(x.shape[0], factors.shape[0] if per_matrix else None)
     parts = _encode(x, recipe, factors[groups.index] if per_matrix else None)
-    places = groups._scale_places()
+    places = groups._scale_places
     return Quantized(attrs.evolve(parts, format=format, factor=None, layout=layout, places=places))
 
 

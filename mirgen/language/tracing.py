@@ -68,8 +68,16 @@ def _trace(declaration: Declaration, settings: Settings, state: Builder) -> Prog
             if type(value) is Value and name not in declaration.parameters:
                 state.names[value._own_node] = name
     launches, buffers = tuple(state.launches), tuple(state.buffers)
+    groupings = tuple(state.groupings.values())
     return Program(
-        declaration, settings, launches, buffers, results, state.names, state.requirements
+        declaration,
+        settings,
+        launches,
+        buffers,
+        results,
+        state.names,
+        state.requirements,
+        groupings,
     )
 
 

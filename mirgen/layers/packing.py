@@ -50,7 +50,8 @@ def _aligned(array: Any) -> Any:
     library = library_of(type(array))
     if library is None:
         raise MirgenError(
-            f"pack: the weight must be an array or an mg.QuantizedTensor, not {type(array).__name__}"
+            f"pack: the weight must be an array or an mg.QuantizedTensor, "
+            f"not {type(array).__name__}"
         )
     view = library.view(array)
     _check_shape(view.shape)

@@ -88,9 +88,10 @@ def _parameter(declaration: Declaration, parameter: inspect.Parameter) -> _Param
     description = f"{parameter.name}: {description_of(declared)}."
     lines = textwrap.wrap(description, _WIDTH - 8, subsequent_indent="    ")
     has_default = parameter.default is not parameter.empty
+    annotation = annotation_of(declared)
     return _Parameter(
         parameter.name,
-        annotation_of(declared),
+        attrs.evolve(annotation, optional=True) if parameter.default is None else annotation,
         (literal(parameter.default) or "") if has_default else None,
         [docstring_line(line) for line in lines],
         parameter.kind is parameter.POSITIONAL_ONLY,

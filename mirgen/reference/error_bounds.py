@@ -11,6 +11,7 @@ from mirgen.reference.numerics import Array
 ULP = 2.0**-23
 SMALLEST_NORMAL = 2.0**-126
 SMALLEST_SUBNORMAL = 2.0**-149
+_SMALLEST_BF16 = 2.0**-133
 # Every function whose error grows with its argument has reached 0, 1 or infinity by here.
 _SATURATED = 128
 
@@ -46,3 +47,13 @@ def sum_error(terms: int, magnitude: Array) -> Array:
     """
     roundings = min(terms + 1, 8 + math.sqrt(terms))
     return np.asarray(roundings * ULP / 2 * magnitude + terms * SMALLEST_SUBNORMAL)
+
+
+def product_error(x: Array, magnitude: Array) -> Array:
+    """For each row of `x` times weights, where the terms' magnitudes add up to `magnitude`.
+
+    Tensor cores truncate, so their errors all fall one way. A weight may underflow as a bf16.
+    """
+    length = x.shape[-1]
+    underflow = np.abs(x.astype(np.float64)).sum(-1, keepdims=True) * _SMALLEST_BF16
+    return np.asarray((8 + length / 8) * ULP * magnitude + underflow + SMALLEST_NORMAL)

@@ -85,7 +85,7 @@ class _Step:
 class KernelRunner:
     """The launches of one variant, for arguments of one geometry."""
 
-    # Tests set this to run a product's schedule on sizes, or a GPU, that it is not chosen for.
+    # Set by `Launcher.forcing`, to run a schedule on sizes, or a GPU, that it is not chosen for.
     forced_schedule: str | None = None
 
     def __init__(

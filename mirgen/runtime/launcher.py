@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from mirgen.language import builder, tracing
 from mirgen.language.declaration import Declaration, Settings
 from mirgen.language.parameters import Scalar, Tensor
 from mirgen.runtime.call import Call
+from mirgen.runtime.execution import KernelRunner
 from mirgen.runtime.operands import ForeignArrayError, adopted, flatten
 from mirgen.runtime.packing import picker
 from mirgen.runtime.variant import Variant, variant_key
@@ -55,6 +57,17 @@ class Launcher:
     @property
     def listed_variants(self) -> list[Variant]:
         return list(dict.fromkeys(map(self.variant, self.declaration.variants)))
+
+    @contextmanager
+    def forcing(self, schedule: str | None) -> Iterator[None]:
+        """Products take this schedule meanwhile. It is for checks, and not safe among threads."""
+        # A planned call holds on to its kernels.
+        planned, self._calls = self._calls, collections.OrderedDict()
+        before, KernelRunner.forced_schedule = KernelRunner.forced_schedule, schedule
+        try:
+            yield
+        finally:
+            self._calls, KernelRunner.forced_schedule = planned, before
 
     def __call__(
         self, arguments: tuple[Any, ...], out: Any = None, stream: Any = None, workspace: Any = None

@@ -77,6 +77,12 @@ class QuantizedTensor(Generic[ArrayT]):
         tensor._take_global_scale(global_scale, borrowed=True)
         return tensor
 
+    def _with_arrays(self, data: Any, scales: Any, global_scale: Any) -> QuantizedTensor[Any]:
+        """The same tensor, in copies of its arrays."""
+        if self._layout == "packed":
+            return self._packed(data, scales, global_scale)
+        return QuantizedTensor(self._format, data, scales, global_scale, self._layout)
+
     def _take_global_scale(self, value: Any, borrowed: bool) -> None:
         """A borrowed one was a launcher's input, which a later `out=` must not overwrite."""
         self._global_scale: Any = value

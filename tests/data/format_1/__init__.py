@@ -17,6 +17,7 @@ from mirgen.packages import load_package
 __all__ = [
     "LookUpResult",
     "look_up",
+    "two_products",
     "two_steps",
 ]
 
@@ -72,5 +73,29 @@ def two_steps(
     return _launch_two_steps((x,), out, stream, workspace)
 
 
+def two_products(
+    x: Array,
+    packed: mg.QuantizedTensor[Array],
+    stored: mg.QuantizedTensor[Array],
+    rows: Array,
+    offsets: Array,
+    *,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """Runs two_products.
+
+    Args:
+        x: [tokens, hidden] of bf16.
+        packed: [entries, 24, hidden] of nvfp4.
+        stored: [entries, 24, hidden] of mxfp4.
+        rows: [groups] of i32.
+        offsets: [groups] of i32.
+    """
+    return _launch_two_products((x, packed, stored, rows, offsets), out, stream, workspace)
+
+
 _launch_look_up = _package.launcher("look_up", LookUpResult)
 _launch_two_steps = _package.launcher("two_steps")
+_launch_two_products = _package.launcher("two_products")

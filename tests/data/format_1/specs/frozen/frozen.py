@@ -37,3 +37,19 @@ def _first_column(x, shift):
 @mg.pipeline(x=mg.Tensor(mg.f32, tokens, hidden), variants=[{"hidden": 32}])
 def two_steps(x):
     return _first_column(x, 1.0) + x
+
+
+per_group = mg.Tensor(mg.i32, mg.Dim("groups"))
+
+
+@mg.operator(
+    x=mg.Tensor(mg.bf16, tokens, hidden),
+    packed=mg.Tensor(mg.nvfp4, entries, 24, hidden),
+    stored=mg.Tensor(mg.mxfp4, entries, 24, hidden),
+    rows=per_group,
+    offsets=per_group,
+    variants=[{"hidden": 96, "packed": mg.nvfp4.packed}],
+)
+def two_products(x, packed, stored, rows, offsets):
+    groups = mg.Groups(rows, offsets)
+    return mg.matmul(x, packed, groups) + mg.matmul(x, stored, groups)
