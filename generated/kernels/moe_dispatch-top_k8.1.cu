@@ -15,6 +15,8 @@ __device__ inline unsigned char* dynamic_shared() {
 
 #endif
 
+#define UNROLL _Pragma("unroll")
+
 using u32 = unsigned;
 
 using u64 = unsigned long long;
@@ -63,8 +65,9 @@ extern "C" __global__ void __launch_bounds__(1024) count_chunks_kernel(
   for (int expert = threadIdx.x; expert < experts; expert += THREADS) counts[expert] = 0;
   __syncthreads();
 
-  const u32 end = min(i64(blockIdx.x + 1) * CHUNK, tokens * TOP_K);
-  for (u32 a = blockIdx.x * CHUNK + threadIdx.x; a < end; a += THREADS) {
+  UNROLL for (int turn = 0; turn < CHUNK / THREADS; ++turn) {
+    const u32 a = blockIdx.x * CHUNK + turn * THREADS + threadIdx.x;
+    if (a >= tokens * TOP_K) break;
     const u64 expert = u64(ids[a / TOP_K * ids_stride0 + a % TOP_K]) - first_expert;
     if (expert < experts) atomicAdd(counts + expert, 1);
   }
