@@ -11,7 +11,6 @@ from mirgen.runtime.driver import gpu
 from mirgen.runtime.execution import Emulator
 
 everywhere = pytest.mark.backends("reference", "emulator", "emulator900", "cupy")
-in_kernels = pytest.mark.backends("emulator", "emulator900", "cupy")
 on_gpu = pytest.mark.backends("cupy")
 
 # Neither is whole tiles. Tests share them, since each size is another kernel to compile.

@@ -44,7 +44,7 @@ def test_linear(changes, message):
 
 
 def test_a_square_product_is_not_safe_in_place():
-    with refused("out overlaps x"):
+    with refused("out is the same array as x"):
         ops.linear(X, random_weight("nvfp4", 128, 128), out=X)
 
 
@@ -55,7 +55,7 @@ def test_a_square_product_is_not_safe_in_place():
         ({"b": BANK}, "b carries a global scale, but alphas is the only global factor"),
         ({"b": mg.pack(BANK)}, "b carries a global scale"),
         ({"a": ops.quantize(X, mg.nvfp4, 0.5)}, "a carries a global scale"),
-        ({"b": WEIGHT}, "b has shape (24, 128)"),
+        ({"b": WEIGHT}, "alphas has shape (2,), but matrices is 1 (from b"),
         ({"alphas": np.ones(3, f32)}, "alphas has shape (3,), but matrices is 2"),
         ({"rows": GROUPS[1][:2]}, "rows has shape (2,), but groups is 3"),
         ({"offsets": GROUPS[2].astype(f32)}, "offsets is f32"),
@@ -70,6 +70,12 @@ def test_grouped_matmul(backend, changes, message):
     with refused(message):
         ops.grouped_matmul(**given | changes, out=out)
     assert (out == 7).all()
+
+
+@pytest.mark.backends("emulator")
+def test_a_bank_whose_matrices_are_unevenly_spaced(backend):
+    with refused("b has strides (9216, 3072, 128, 1), and its leading axes do not merge"):
+        ops.grouped_matmul(X, normal(2, 3, 24, 128)[:, :2], None, *GROUPS)
 
 
 def test_the_sides_of_a_pair_have_one_shape():
@@ -106,7 +112,7 @@ def mixes_groups(x, bank, ids):
         (lambda x, bank, _: mg.matmul(x, bank), "they must be [rows, K] and [N, K]"),
         (lambda x, bank, _: mg.matmul(x, bank[0]), "must be a whole parameter"),
         (lambda x, bank, ids: mg.matmul(x * 2, bank, mg.Groups(ids, ids)), "round it with .to"),
-        (lambda x, bank, ids: mg.matmul(x, bank, ids), "groups must be an mg.Groups"),
+        (lambda x, bank, ids: mg.matmul(x, bank, (ids, ids)), "groups must be an mg.Groups"),
         (lambda x, _, ids: mg.Groups(x, ids), "rows must hold an integer for each group"),
         (lambda x, _, ids: mg.Groups(ids, ids).index, "never given to mg.matmul or mg.quantize"),
         (lambda x, _, ids: mg.scatter(ids, ids, 4) + 1, "can only be returned"),

@@ -148,6 +148,22 @@ def test_views_and_tiled_scales(backend):
         assert_product(y, grouped_product(a, bank, *GROUPS)[0])
 
 
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4_packed"])
+def test_every_other_matrix_of_a_bank(backend, kind):
+    bank = random_weight(kind, 2 * MATRICES, N, K)
+    y = backend.run(ops.grouped_matmul, A, arranged(kind, bank)[1::2], None, *GROUPS)
+    assert_product(y, grouped_product(A, bank[1::2], *GROUPS)[0])
+
+
+def test_the_leading_axes_of_a_bank_count_its_matrices(backend):
+    parts = (part.reshape(2, 2, N, -1) for part in (BANK.data, BANK.scales))
+    y = backend.run(ops.grouped_matmul, A, mg.QuantizedTensor(mg.mxfp4, *parts), None, *GROUPS)
+    assert_product(y, grouped_product(A, BANK, *GROUPS)[0])
+    groups = (GROUPS[0] % 2, *GROUPS[1:])
+    y = backend.run(ops.grouped_matmul, A, BANK[3], None, *groups)
+    assert_product(y, grouped_product(A, BANK[3:], *groups)[0])
+
+
 @ARRANGEMENTS
 @pytest.mark.parametrize("length", [64, K])
 def test_quantizing_groups_byte_for_byte(backend, arrangement, length):

@@ -117,7 +117,8 @@ def test_any_number_of_tokens(backend, tokens):
 
 def test_leading_axes_are_rows(backend):
     x, weight = normal(3, 15, K), random_weight("nvfp4", N, K)
-    assert_product(backend.run(ops.linear, x, weight), product(x, weight))
+    for view in (x, x[:, 1:], x[:, -1], x[::-1], x.swapaxes(0, 1), x[0, ::-1], x[0, 0]):
+        assert_product(backend.run(ops.linear, view, weight), product(view, weight))
 
 
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp8"])
@@ -176,6 +177,7 @@ def test_quantized_x(backend, format, factor, layout):
     assert_product(backend.run(ops.linear, x, weight), product(x, weight))
 
 
+@pytest.mark.backends("reference", "emulator", "cupy")
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp4"])
 def test_packing_gives_the_same_bytes_from_any_layout(backend, kind, monkeypatch):
     bank = random_weight(kind, 3, N, K)

@@ -65,14 +65,15 @@ class Placement:
     def matrices(self) -> Matrices:
         view, size = self.array, self.array.itemsize
         if len(self.shape) == 3:
-            (count, matrix_stride), (rows, row_stride) = zip(
-                view.shape[:2], view.strides[:2], strict=True
-            )
+            runs = [*view.runs(len(view.shape) - 2), (view.shape[-2], view.strides[-2])]
         else:
-            (count, matrix_stride), *runs = (1, 0), *view.runs(len(view.shape) - 1)
-            if len(runs) > 1:
-                raise MirgenError(f"the leading axes of {self.name} must merge into rows")
-            rows, row_stride = runs[0]
+            runs = [(1, 0), *view.runs(len(view.shape) - 1)]
+        if len(runs) > 2:
+            raise MirgenError(
+                f"{self.name} has strides {view.strides}, and its leading axes do not merge into "
+                "one; make it contiguous"
+            )
+        (count, matrix_stride), (rows, row_stride) = runs
         return Matrices(count, rows, view.shape[-1] * size, matrix_stride * size, row_stride * size)
 
     def _runs(self, axes: int) -> list[tuple[int, int]]:
