@@ -12,6 +12,8 @@ vocabulary = mg.Dim("vocabulary", static=True)
 @mg.operator(
     x=mg.Tensor(mg.bf16, tokens, hidden),
     block=mg.Choice(32, 16, 64, 128),
+    # With 32 values a thread, the first five stages need no exchange between threads.
+    schedule=mg.Schedule(vector=32),
     variants=[{"hidden": 4096, "block": block} for block in (16, 32, 128)],
 )
 def hadamard_mxfp4(x: mg.Value, block: int = 32) -> mg.Value:

@@ -82,9 +82,11 @@ def gated_quantize(
 
 
 def _rotate(x: mg.Value, angles: mg.Value) -> mg.Value:
-    half = head_dim // 2
-    cos, sin, low, high = angles[..., :half], angles[..., half:], x[..., :half], x[..., half:]
-    return mg.concat([low * cos - high * sin, high * cos + low * sin])
+    """`angles` holds each token's cosines, then its sines."""
+    halves = x.reshape(tokens, -1, 2, head_dim // 2)
+    cos, sin = (angles.reshape(tokens, 1, 2, -1)[:, :, None, part] for part in (0, 1))
+    signs = mg.where(mg.arange(2) == 0, -1.0, 1.0)[:, None]
+    return (halves * cos + halves[:, :, ::-1] * (signs * sin)).reshape(x.shape)
 
 
 @mg.operator(
@@ -113,7 +115,7 @@ def qk_norm_rope_cache(
     A row of `cos_sin` holds cosines, then sines. The caches may be [pages, page size, heads, head
     size], and take k * (1 / k_scale) and v * (1 / v_scale). A slot of -1 is skipped.
     """
-    angles = cos_sin[positions][:, None]
+    angles = cos_sin[positions]
     k_cache.store(_rotate(_normalize(k, eps) * k_weight, angles) * (1 / k_scale), at=slots)
     v_cache.store(v * (1 / v_scale), at=slots)
     return _rotate(_normalize(q, eps) * q_weight, angles).to(q.dtype)

@@ -37,15 +37,17 @@ def pack_fp4(weight: mg.Value) -> dict[str, mg.Value]:
     byte = mg.arange(units * 2048)
     thread = byte // 16 % 128
     row = thread // 32 * 16 + thread // 4 % 8
-    column = byte // 2048 * 64 + byte // 4 % 4 * 16 + byte % 2 * 8 + thread % 4 * 2 + byte // 2 % 2
-    nibbles = []
-    for own_row in (row, row + 8):
-        code = _by_panel(weight.data, own_row, column // 2) >> column % 2 * 4 & 15
+    column = byte // 2048 * 64 + byte // 4 % 4 * 16 + thread % 4 * 2 + byte // 2 % 2
+    fields = []
+    for pair, (sign_bit, magnitude_bit) in enumerate([(15, 6), (9, 0), (13, 3), (14, 10)]):
+        own_row, own_column = row + pair % 2 * 8, column + pair // 2 * 8
+        code = _by_panel(weight.data, own_row, own_column // 2) >> own_column % 2 * 4 & 15
         if weight.dtype == mg.nvfp4:
             # A packed scale has no sign and no zero, so the codes take those on.
-            scale = _by_panel(weight.scales, own_row, column // block)
+            scale = _by_panel(weight.scales, own_row, own_column // block)
             code = mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
-        nibbles.append(code)
+        fields.append(code >> 3 << sign_bit | (code & 7) << magnitude_bit)
+    data = (fields[0] | fields[1] | fields[2] | fields[3]) >> byte % 2 * 8
 
     blocks = 64 // block
     place = mg.arange(units * 64 * blocks)
@@ -54,4 +56,4 @@ def pack_fp4(weight: mg.Value) -> dict[str, mg.Value]:
     scale_column = place // (64 * blocks) * blocks + place % (2 * blocks) // 4 * 2 + place % 2
     scales = _by_panel(weight.scales, scale_row, scale_column)
     scales = _packed_e4m3(scales) if weight.dtype == mg.nvfp4 else scales
-    return {"data": (nibbles[0] | nibbles[1] << 4).to(mg.u8), "scales": scales.to(mg.u8)}
+    return {"data": data.to(mg.u8), "scales": scales.to(mg.u8)}

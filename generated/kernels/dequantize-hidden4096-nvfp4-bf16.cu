@@ -59,6 +59,21 @@ __device__ inline unsigned cvt_f16x2_from_e2m1x2(unsigned pair) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -283,6 +298,14 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
   const i64 row = block;
   const u8* q_data_row = args.q_data + args.q_data_stride0.offset<ALIGNED>(row);
   const int thread = threadIdx.x;
+
+  // The first blocks start while the kernel before is still running.
+  UNROLL for (int step = 0; step < 4; ++step) {
+    if (blockIdx.x < 256) prefetch_to_l2(q_data_row + (step * 512 + thread * 4));
+    if (blockIdx.x < 256) prefetch_to_l2(args.q_scales + args.q_scales_layout.offset(row,
+        step * 64 + thread / 2));
+  }
+  wait_for_earlier_kernel();
 
   // All loads first, so that they overlap.
   Vector<u8, 4> q_data[4];

@@ -17,6 +17,16 @@ __device__ inline unsigned cvt_bf16x2(float low, float high) {
   return pair;
 }
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -170,6 +180,7 @@ struct Arguments {
 
 template <bool ALIGNED>
 __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned block) {
+  wait_for_earlier_kernel();
   const i64 row = block;
   const i64 ids = args.ids[args.ids_stride0.offset<ALIGNED>(row)];
   const i64 id = checked_id(ids, args.vocabulary);

@@ -90,6 +90,21 @@ __device__ inline unsigned cvt_f16x2_from_e2m1x2(unsigned pair) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -366,10 +381,18 @@ __device__ inline auto encode(const float (&values)[N], float high, float low) {
   return codes;
 }
 
-// Zeros and infinities stay what they are even where the divisor is one of them.
-__device__ __noinline__ float bounded_quotient(float x, float divisor) {
-  const float quotient = x == 0 || fabsf(x) == infinity() ? x : x / divisor;
-  return copysignf(fminf(fabsf(quotient), 1024.0f), x);
+// For divisors and values so extreme that a product could overflow or vanish. Zeros and infinities
+// stay what they are even where the divisor is one of them, and then infinity becomes merely large.
+// Passing the values round keeps this rare path one short loop, with every value in a register.
+template <int N>
+__device__ inline void divide_outright(float (&values)[N], float divisor) {
+#pragma unroll 1
+  for (int turn = 0; turn < N; ++turn) {
+    const float x = values[0];
+    const float quotient = x == 0 || fabsf(x) == infinity() ? x : x / divisor;
+    UNROLL for (int i = 1; i < N; ++i) values[i - 1] = values[i];
+    values[N - 1] = copysignf(fminf(fabsf(quotient), 1024.0f), x);
+  }
 }
 
 // The codes of the IEEE quotients `values / divisor`, where no magnitude is above `amax`.
@@ -379,12 +402,13 @@ template <class Element, int N>
 __device__ inline auto quantize_by(const float (&values)[N], float divisor, float amax) {
   float dividends[N];
   UNROLL for (int i = 0; i < N; ++i) dividends[i] = values[i];
-  // Where a product could overflow or vanish, divide outright. Infinity becomes merely large.
   if (divisor < 0x1p-60f || fmaxf(divisor, amax) > 0x1p60f) {
-    UNROLL for (int i = 0; i < N; ++i) dividends[i] = bounded_quotient(values[i], divisor);
+    divide_outright(dividends, divisor);
     divisor = divisor != divisor ? divisor : 1.0f;
   }
-  const float high = __frcp_rn(divisor);
+  // One Newton step rounds the hardware's estimate correctly.
+  const float estimate = reciprocal_approx(divisor);
+  const float high = fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
   const float error = fmaf(-divisor, high, 1.0f);
   return encode<Element, true>(dividends, high, fmaf(error, error, error) * high);
 }
@@ -409,6 +433,14 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const int slice = block % 2;
   const int thread = threadIdx.x;
 
+  // The first blocks start while the kernel before is still running.
+  UNROLL for (int step = 0; step < 2; ++step) {
+    if (blockIdx.x < 256) prefetch_to_l2(x_row + (slice * 7168 + step * 3584 + thread * 16));
+    if (blockIdx.x < 256) prefetch_to_l2(x_row
+        + (slice * 7168 + step * 3584 + thread * 16 + 14336));
+  }
+  wait_for_earlier_kernel();
+
   // All loads first, so that they overlap.
   Vector<bf16, 16> x[2];
   Vector<bf16, 16> x_2[2];
@@ -431,9 +463,8 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
     float amax = lowest<float>();
     UNROLL for (int i = 0; i < 16; ++i) amax = max_nan(amax, fabsf(cast[i]));
     const float ratio = amax / (6.0f * checked_global_scale);
-    const i64 scale =
-        i64(e4m3::code((amax == 0.0f) ? ((0.0f < checked_global_scale) ? 1.0f : not_a_number())
-        : max_nan(ratio, 0.001953125f)));
+    const float least_scale = (amax == 0.0f) ? 1.0f : 0.001953125f;
+    const i64 scale = i64(e4m3::code(max_nan(ratio, least_scale)));
     const float divisor = e4m3::unpack(scale, 0) * checked_global_scale;
     const Vector<u8, 8> codes = quantize_by<e2m1>(cast, divisor, amax);
     store<ALIGNED>(out_data_row + (slice * 3584 + step * 1792 + thread * 8), codes);
@@ -443,6 +474,7 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
 
 template <bool ALIGNED>
 __device__ __forceinline__ void pad_scales(const Arguments& args, unsigned block) {
+  wait_for_earlier_kernel();
   const i64 task = (i64(block) * ROWS_PER_BLOCK + threadIdx.y) * THREADS_PER_ROW + threadIdx.x;
   zero_tile_padding<896, ALIGNED>(args.out_scales, 1, args.tokens, task);
 }

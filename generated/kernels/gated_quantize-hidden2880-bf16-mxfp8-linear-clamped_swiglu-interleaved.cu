@@ -87,6 +87,21 @@ __device__ inline unsigned cvt_e2m1x2(float low, float high) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -358,6 +373,13 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const int thread = threadIdx.x;
   const i64 row = block;
   const bf16* x_row = args.x + args.x_stride0.offset<ALIGNED>(row);
+
+  // The first blocks start while the kernel before is still running.
+  UNROLL for (int step = 0; step < 2; ++step) {
+    const int chunk = min(step * 96 + thread, 179);
+    if (blockIdx.x < 256) prefetch_to_l2(x_row + chunk * 32);
+  }
+  wait_for_earlier_kernel();
 
   // All loads first, so that they overlap.
   Vector<bf16, 32> x[2];

@@ -20,6 +20,21 @@ __device__ inline unsigned cvt_bf16x2(float low, float high) {
   return pair;
 }
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 __device__ inline unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -36,10 +51,6 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int PENDING>
 __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
-}
-
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
 // A barrier among `threads` threads, in whole warps. __syncthreads has the id 0.
@@ -98,6 +109,13 @@ __device__ inline unsigned repeat_half(unsigned pair) {
   unsigned result;
   if (HIGH) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h}; }" : "=r"(result) : "r"(pair));
   else asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l}; }" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+// The bits of `chosen` where `mask` is set, and of `other` elsewhere.
+__device__ inline unsigned select_bits(unsigned mask, unsigned chosen, unsigned other) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(result) : "r"(chosen), "r"(mask), "r"(other));
   return result;
 }
 
@@ -290,51 +308,37 @@ struct Pairs {
     if constexpr (IS_BF16) return multiply_bf16x2(a, b);
     else return multiply_f16x2(a, b);
   }
-  // Nibbles `pair` and `pair + 4` of a word.
-  __device__ static u32 fp4(u32 word, int pair) {
-    if constexpr (IS_BF16) {
-      // One multiplication puts a copy of each nibble under the sign and one under the exponent.
-      const u32 nibbles = (word >> pair / 2 * 8) & (0x000F000F << pair % 2 * 4);
-      return nibbles * (0x1040 >> pair % 2 * 4) & 0x81C081C0;
-    } else {
-      const u32 high = word << (12 - 4 * pair);
-      return (high & 0x80008000) | (high >> 3 & 0x0E000E00);
-    }
+  // From the sign in bit 15 and the magnitude in bits 6 to 8 of each half, with anything between.
+  __device__ static u32 from_fields(u32 fields) {
+    return IS_BF16 ? fields & 0x81C081C0 : (fields & 0x80008000) | (fields << 3 & 0x0E000E00);
   }
 };
 
-// A word for each step, in which nibbles p and p + 4 are pair p. Packed weights are stored so.
-template <bool PACKED>
-struct Fp4Codes {
+// A word for each step. Each half holds four codes, with their bits placed so that shifts by
+// little, most of them to the left, bring a pair's fields into position.
+struct PackedFp4Codes {
   static constexpr int ROW_BYTES = 32;
-  static constexpr bool IS_FP4 = true;
-  u32 words[4];
+  static constexpr bool IS_FP4 = true, PERMUTES_X = false;
+  Vector<u8, 16> own;
 
-  __device__ void read(const u8* unit) {
-    if constexpr (PACKED) {
-      const Vector<u8, 16> own = load<16, true>(unit + threadIdx.x % 128 * 16);
-      UNROLL for (int step = 0; step < 4; ++step) words[step] = own.words[step];
-    } else {
-      const u32 own_bytes = 0x40 + threadIdx.x % 4 * 0x11;
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const auto upper = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row(), half * 16));
-        const auto lower = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row() + 8, half * 16));
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const u32 bytes = __byte_perm(
-              __byte_perm(upper.words[2 * i], upper.words[2 * i + 1], own_bytes),
-              __byte_perm(lower.words[2 * i], lower.words[2 * i + 1], own_bytes), 0x5410);
-          // Each byte is a pair: send the odd columns to the high half, and the even to the low.
-          const u32 swapped = (bytes ^ bytes >> 12) & 0xF0F0;
-          words[2 * half + i] = bytes ^ swapped * 0x1001;
-        }
-      }
-    }
-  }
+  __device__ void read(const u8* unit) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
-    UNROLL for (int pair = 0; pair < 4; ++pair) pairs[pair] = Pairs<T>::fp4(words[step], pair);
+    const u32 word = own.words[step];
+    pairs[0] = Pairs<T>::from_fields(word);
+    pairs[1] = Pairs<T>::from_fields(word << 6);
+    pairs[2] = Pairs<T>::from_fields(select_bits(0x80008000, word << 2, word << 3));
+    pairs[3] = Pairs<T>::from_fields(select_bits(0x80008000, word << 1, word >> 4));
   }
 };
+
+// Eight neighbouring values of x as the pairs that StoredFp4Codes makes: those of two steps.
+__device__ inline void permute_like_stored(const u8* piece, u32 (&pairs)[4]) {
+  const Vector<u8, 16> own = load<16, true>(piece);
+  UNROLL for (int p = 0; p < 4; ++p) {
+    pairs[p] = __byte_perm(own.words[p / 2], own.words[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+  }
+}
 
 // Held as bf16. They do not fit in f16, so there they multiply each block's f32 sum instead.
 struct E8m0Scales {
@@ -367,8 +371,11 @@ struct Weights {
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
   static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
   static constexpr bool SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
+  static constexpr bool PERMUTES_X = Codes::PERMUTES_X;
+  // A thread's columns lie in one block for each half of the unit, or if packed for each step.
+  static constexpr int OWN_BLOCKS = PACKED ? BLOCKS : 2;
   Codes codes;
-  u32 scales[BLOCKS ? BLOCKS : 1];
+  u32 scales[OWN_BLOCKS];
 
   // `stored` holds block lane % BLOCKS of both rows, for weights that are not packed.
   __device__ void read(const u8* unit_codes, const u8* unit_scales, const u32 (&stored)[2]) {
@@ -380,15 +387,15 @@ struct Weights {
       }
     } else if constexpr (LOADS_SCALES) {
       const u32 own = Scales::template from_stored<T>(stored[0], stored[1]);
-      UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        scales[half] = __shfl_sync(0xFFFFFFFF, own, BLOCKS == 2 ? half : 2 * half + threadIdx.x / 2 % 2, 4);
       }
     }
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
     if constexpr (BLOCKS > 0) {
-      const u32 both = scales[step * BLOCKS / 4];
+      const u32 both = scales[step * OWN_BLOCKS / 4];
       UNROLL for (int pair = 0; pair < 4; ++pair) {
         const u32 scale = pair % 2 ? repeat_half<true>(both) : repeat_half<false>(both);
         pairs[pair] = Scales::template apply<T, Codes::IS_FP4>(pairs[pair], scale);
@@ -426,9 +433,9 @@ struct ScaleReader {
       }
     }
   }
-  __device__ i64 offset(u32 column) const { return i64(column / 4) * quad_stride + column % 4 * i64(column_stride); }
+  __device__ int offset(u32 column) const { return column / 4 * quad_stride + column % 4 * column_stride; }
   __device__ void read(int unit, u32 (&stored)[2]) const {
-    const i64 place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
+    const int place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
     UNROLL for (int i = 0; i < 2; ++i) stored[i] = rows[i][place];
   }
 };
@@ -602,7 +609,7 @@ struct Scheduler {
 
 // Rows of a times b
 struct Pass0 {
-  using Unit = Weights<Activation, Fp4Codes<true>, E8m0Scales, true>;
+  using Unit = Weights<Activation, PackedFp4Codes, E8m0Scales, true>;
   static constexpr int K = 2048, K_UNITS = (K + 63) / 64;
   static constexpr int FIRST_SLOT = 0 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
@@ -778,7 +785,11 @@ __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLO
     UNROLL for (int token = 0; token < TOKENS; token += 8) {
       if (token >= TOKENS / 2 && token >= rows) break;
       u32 pairs[4];
-      load_matrices(pairs, x + swizzled<128>(token + threadIdx.x % 8, half * 64 + threadIdx.x / 8 % 4 * 16));
+      if constexpr (Pass::Unit::PERMUTES_X) {
+        permute_like_stored(x + swizzled<128>(token + threadIdx.x % 32 / 4, half * 64 + threadIdx.x % 4 * 16), pairs);
+      } else {
+        load_matrices(pairs, x + swizzled<128>(token + threadIdx.x % 8, half * 64 + threadIdx.x / 8 % 4 * 16));
+      }
       UNROLL for (int slot = 0; slot < Pass::OWN_SLOTS; ++slot) {
         float* own = &sums[Pass::FIRST_SLOT + slot][token / 2];
         float block[4] = {};
@@ -829,6 +840,7 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
 
 extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1)
 grouped_matmul_kernel(const __grid_constant__ Arguments args) {
+  wait_for_earlier_kernel();
   Tile tile;
   if (!Scheduler().find(args, blockIdx.x, tile)) return;
   u8* shared = dynamic_shared();

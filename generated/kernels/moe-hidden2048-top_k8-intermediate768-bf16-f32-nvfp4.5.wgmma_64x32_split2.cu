@@ -48,6 +48,21 @@ __device__ inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 __device__ inline unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -64,10 +79,6 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int PENDING>
 __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
-}
-
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
 // A barrier among `threads` threads, in whole warps. __syncthreads has the id 0.
@@ -112,6 +123,13 @@ __device__ inline unsigned repeat_half(unsigned pair) {
 __device__ inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned ones) {
   unsigned result;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(ones));
+  return result;
+}
+
+// The bits of `chosen` where `mask` is set, and of `other` elsewhere.
+__device__ inline unsigned select_bits(unsigned mask, unsigned chosen, unsigned other) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(result) : "r"(chosen), "r"(mask), "r"(other));
   return result;
 }
 
@@ -169,6 +187,17 @@ __device__ inline void copy_box(void* target, const TensorMap* map, int matrix, 
                :: "r"(shared_address(target)), "l"(map), "r"(byte), "r"(row), "r"(matrix),
                   "r"(shared_address(barrier))
                : "memory");
+}
+
+// The reverse of load_matrices.
+__device__ inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+__device__ inline void prefetch_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" :: "l"(map));
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -420,51 +449,37 @@ struct Pairs {
     if constexpr (IS_BF16) return multiply_bf16x2(a, b);
     else return multiply_f16x2(a, b);
   }
-  // Nibbles `pair` and `pair + 4` of a word.
-  __device__ static u32 fp4(u32 word, int pair) {
-    if constexpr (IS_BF16) {
-      // One multiplication puts a copy of each nibble under the sign and one under the exponent.
-      const u32 nibbles = (word >> pair / 2 * 8) & (0x000F000F << pair % 2 * 4);
-      return nibbles * (0x1040 >> pair % 2 * 4) & 0x81C081C0;
-    } else {
-      const u32 high = word << (12 - 4 * pair);
-      return (high & 0x80008000) | (high >> 3 & 0x0E000E00);
-    }
+  // From the sign in bit 15 and the magnitude in bits 6 to 8 of each half, with anything between.
+  __device__ static u32 from_fields(u32 fields) {
+    return IS_BF16 ? fields & 0x81C081C0 : (fields & 0x80008000) | (fields << 3 & 0x0E000E00);
   }
 };
 
-// A word for each step, in which nibbles p and p + 4 are pair p. Packed weights are stored so.
-template <bool PACKED>
-struct Fp4Codes {
+// A word for each step. Each half holds four codes, with their bits placed so that shifts by
+// little, most of them to the left, bring a pair's fields into position.
+struct PackedFp4Codes {
   static constexpr int ROW_BYTES = 32;
-  static constexpr bool IS_FP4 = true;
-  u32 words[4];
+  static constexpr bool IS_FP4 = true, PERMUTES_X = false;
+  Vector<u8, 16> own;
 
-  __device__ void read(const u8* unit) {
-    if constexpr (PACKED) {
-      const Vector<u8, 16> own = load<16, true>(unit + threadIdx.x % 128 * 16);
-      UNROLL for (int step = 0; step < 4; ++step) words[step] = own.words[step];
-    } else {
-      const u32 own_bytes = 0x40 + threadIdx.x % 4 * 0x11;
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const auto upper = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row(), half * 16));
-        const auto lower = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row() + 8, half * 16));
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const u32 bytes = __byte_perm(
-              __byte_perm(upper.words[2 * i], upper.words[2 * i + 1], own_bytes),
-              __byte_perm(lower.words[2 * i], lower.words[2 * i + 1], own_bytes), 0x5410);
-          // Each byte is a pair: send the odd columns to the high half, and the even to the low.
-          const u32 swapped = (bytes ^ bytes >> 12) & 0xF0F0;
-          words[2 * half + i] = bytes ^ swapped * 0x1001;
-        }
-      }
-    }
-  }
+  __device__ void read(const u8* unit) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
-    UNROLL for (int pair = 0; pair < 4; ++pair) pairs[pair] = Pairs<T>::fp4(words[step], pair);
+    const u32 word = own.words[step];
+    pairs[0] = Pairs<T>::from_fields(word);
+    pairs[1] = Pairs<T>::from_fields(word << 6);
+    pairs[2] = Pairs<T>::from_fields(select_bits(0x80008000, word << 2, word << 3));
+    pairs[3] = Pairs<T>::from_fields(select_bits(0x80008000, word << 1, word >> 4));
   }
 };
+
+// Eight neighbouring values of x as the pairs that StoredFp4Codes makes: those of two steps.
+__device__ inline void permute_like_stored(const u8* piece, u32 (&pairs)[4]) {
+  const Vector<u8, 16> own = load<16, true>(piece);
+  UNROLL for (int p = 0; p < 4; ++p) {
+    pairs[p] = __byte_perm(own.words[p / 2], own.words[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+  }
+}
 
 // Each is held times FP4_FACTOR / 128, which T can hold exactly, so one exact multiplication
 // decodes a pair. The sums then lack a factor of 128.
@@ -500,8 +515,11 @@ struct Weights {
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
   static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
   static constexpr bool SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
+  static constexpr bool PERMUTES_X = Codes::PERMUTES_X;
+  // A thread's columns lie in one block for each half of the unit, or if packed for each step.
+  static constexpr int OWN_BLOCKS = PACKED ? BLOCKS : 2;
   Codes codes;
-  u32 scales[BLOCKS ? BLOCKS : 1];
+  u32 scales[OWN_BLOCKS];
 
   // `stored` holds block lane % BLOCKS of both rows, for weights that are not packed.
   __device__ void read(const u8* unit_codes, const u8* unit_scales, const u32 (&stored)[2]) {
@@ -513,15 +531,15 @@ struct Weights {
       }
     } else if constexpr (LOADS_SCALES) {
       const u32 own = Scales::template from_stored<T>(stored[0], stored[1]);
-      UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        scales[half] = __shfl_sync(0xFFFFFFFF, own, BLOCKS == 2 ? half : 2 * half + threadIdx.x / 2 % 2, 4);
       }
     }
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
     if constexpr (BLOCKS > 0) {
-      const u32 both = scales[step * BLOCKS / 4];
+      const u32 both = scales[step * OWN_BLOCKS / 4];
       UNROLL for (int pair = 0; pair < 4; ++pair) {
         const u32 scale = pair % 2 ? repeat_half<true>(both) : repeat_half<false>(both);
         pairs[pair] = Scales::template apply<T, Codes::IS_FP4>(pairs[pair], scale);
@@ -559,9 +577,9 @@ struct ScaleReader {
       }
     }
   }
-  __device__ i64 offset(u32 column) const { return i64(column / 4) * quad_stride + column % 4 * i64(column_stride); }
+  __device__ int offset(u32 column) const { return column / 4 * quad_stride + column % 4 * column_stride; }
   __device__ void read(int unit, u32 (&stored)[2]) const {
-    const i64 place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
+    const int place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
     UNROLL for (int i = 0; i < 2; ++i) stored[i] = rows[i][place];
   }
 };
@@ -753,7 +771,7 @@ struct Scheduler {
 
 // Rows of _gate_live_rows times down
 struct Pass0 {
-  using Unit = Weights<Activation, Fp4Codes<true>, E4m3Scales, true>;
+  using Unit = Weights<Activation, PackedFp4Codes, E4m3Scales, true>;
   static constexpr int K = 768, K_UNITS = (K + 63) / 64;
   static constexpr int FIRST_SLOT = 0 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
@@ -896,7 +914,7 @@ __device__ inline void finish(const Arguments& args, const Tile& tile, u8* share
 constexpr bool ANY_GATHERS = false;
 constexpr int COPY_THREADS = ANY_GATHERS ? 128 : 32;
 // The steps of 16 columns that are decoded while the ones before them are being multiplied.
-constexpr int STEPS_AT_ONCE = SLOTS * TOKENS > 128 || SLOTS > 1 ? 1 : 2;
+constexpr int STEPS_AT_ONCE = SLOTS > 1 || TOKENS > 128 ? 1 : 2;
 
 // The ring of stages, and one thread's place in it. `filled` ends a phase when a stage's copies
 // have landed, and `freed` when every multiplying warp has finished with it. A tile travels with
@@ -976,7 +994,37 @@ __device__ inline void pin_all(float (&sums)[SLOTS][TOKENS / 2]) {
   UNROLL for (int i = 0; i < SLOTS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
 }
 
-template <class Pass>
+// Permutes, in place, the units of x that this warpgroup reads. Those that read the same ones in
+// other teams share the work. Odd rows take their halves in reverse, to avoid bank conflicts.
+template <int ROWS>
+__device__ inline void permute_x(u8* x, int own_turn) {
+  constexpr int WARPS = 4 * TEAMS, ITEMS = UNITS * ROWS / 4;
+  const int lane = threadIdx.x % 32, warp = team() * 4 + threadIdx.x / 32 % 4;
+  u32 pairs[(ITEMS + WARPS - 1) / WARPS][4];
+  // An item is half a unit's columns for 8 rows. Lane `at` points to one 16-byte piece of it.
+  const auto place = [&](int item, int row, int piece) {
+    const u32 first_row = u32(item) / 2 * 8;
+    return x + first_row / ROWS * TOKENS * 128 +
+           swizzled<128>(first_row % ROWS + row, (item + row) % 2 * 64 + piece * 16);
+  };
+  UNROLL for (int first = 0; first < ITEMS; first += WARPS) {
+    if (ITEMS % WARPS && first + warp >= ITEMS) break;
+    permute_like_stored(place(first + warp, lane / 4, lane % 4), pairs[first / WARPS]);
+  }
+  __syncwarp();
+  UNROLL for (int first = 0; first < ITEMS; first += WARPS) {
+    if (ITEMS % WARPS && first + warp >= ITEMS) break;
+    store_matrices(place(first + warp, lane % 8, lane / 8), pairs[first / WARPS]);
+  }
+  fence_async_proxy();
+  UNROLL for (int each = 0; each < SPLIT; ++each) {
+    if (SPLIT == 1 || own_turn == each) sync_team(1 + TEAMS + each, 128 * TEAMS);
+  }
+}
+
+// Multiplies the tile's first ROWS tokens. Each stage ends with nothing in flight: across a branch,
+// ptxas would otherwise wait after every wgmma that reads registers.
+template <class Pass, int ROWS>
 __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ring,
                                float (&sums)[SLOTS][TOKENS / 2]) {
   constexpr int OWN = Pass::OWN_SLOTS;
@@ -985,13 +1033,13 @@ __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ri
   UnitReader<Pass> reader;
   reader.open(args, tile);
   pin_all(sums);
-  const int first_own = warpgroup() % SPLIT * UNITS;
-  int previous = -1;
+  const int own_turn = warpgroup() % SPLIT, first_own = own_turn * UNITS;
 #pragma unroll 1
   for (int number = 0; number < Stage<Pass>::COUNT; ++number, ring.advance()) {
     const Stage<Pass> stage{ring.start()};
     ring.wait_until_filled();
-    if constexpr (Pass::GATHERS) fence_async_proxy();
+    if constexpr (Pass::Unit::PERMUTES_X) permute_x<ROWS>(stage.x(first_own), own_turn);
+    else if constexpr (Pass::GATHERS) fence_async_proxy();
     UNROLL for (int i = 0; i < UNITS; ++i) {
       if (!stage.exists(number * STAGE_UNITS + first_own + i)) break;
       typename Pass::Unit units[OWN];
@@ -1005,8 +1053,8 @@ __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ri
         }
         wgmma_fence();
         UNROLL for (int j = 0; j < STEPS_AT_ONCE * OWN; ++j) {
-          wgmma_bf16(sums[Pass::FIRST_SLOT + j % OWN], weights[j],
-                     LAYOUT | (x + 2 * (first + j / OWN)));
+          auto& own = reinterpret_cast<float (&)[ROWS / 2]>(sums[Pass::FIRST_SLOT + j % OWN]);
+          wgmma_bf16(own, weights[j], LAYOUT | (x + 2 * (first + j / OWN)));
         }
         wgmma_commit();
         wgmma_wait<1>();
@@ -1028,7 +1076,11 @@ project_live_rows_kernel(const __grid_constant__ Arguments args) {
     barrier_init(&control.freed[threadIdx.x], MATH_THREADS / 32);
     fence_async_proxy();
   }
+  if (threadIdx.x == MATH_THREADS) {
+    prefetch_map(&args.gate_live_rows_map);
+  }
   __syncthreads();
+  wait_for_earlier_kernel();
 
   if (warpgroup() == TEAMS * SPLIT) {
     set_registers<72, false>();
@@ -1053,7 +1105,7 @@ project_live_rows_kernel(const __grid_constant__ Arguments args) {
       const Tile tile = control.tiles[ring.stage];
       if (__all_sync(0xFFFFFFFF, tile.rows == 0)) break;
       float sums[SLOTS][TOKENS / 2] = {};
-      consume<Pass0>(args, tile, ring, sums);
+      consume<Pass0, TOKENS>(args, tile, ring, sums);
       finish<epilogue>(args, tile, stages + STAGES * STAGE_BYTES, sums);
     }
   }

@@ -17,6 +17,21 @@ __device__ inline unsigned cvt_bf16x2(float low, float high) {
   return pair;
 }
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -171,11 +186,27 @@ struct Arguments {
 template <bool ALIGNED>
 __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned block) {
   const i64 row = block;
-  const i64 ids = args.ids[args.ids_stride0.offset<ALIGNED>(row)];
   const bf16* p_row = args.p + args.p_stride0.offset<ALIGNED>(row);
   const int thread = threadIdx.x;
-  const Vector<bf16, 8> p = load<8, ALIGNED>(p_row + thread * 8);
   const float* routing_row = args.routing + args.routing_stride0.offset<ALIGNED>(row);
+
+  // The first blocks start while the kernel before is still running.
+  if (blockIdx.x < 256) prefetch_to_l2(p_row + thread * 8);
+  if (blockIdx.x < 256) prefetch_to_l2(routing_row);
+  if (blockIdx.x < 256) prefetch_to_l2(p_row + 1 * args.p_stride1 + thread * 8);
+  if (blockIdx.x < 256) prefetch_to_l2(routing_row + 1);
+  if (blockIdx.x < 256) prefetch_to_l2(p_row + 2 * args.p_stride1 + thread * 8);
+  if (blockIdx.x < 256) prefetch_to_l2(routing_row + 2);
+  if (blockIdx.x < 256) prefetch_to_l2(p_row + 3 * args.p_stride1 + thread * 8);
+  if (blockIdx.x < 256) prefetch_to_l2(routing_row + 3);
+  if (blockIdx.x < 256) prefetch_to_l2(p_row + 4 * args.p_stride1 + thread * 8);
+  if (blockIdx.x < 256) prefetch_to_l2(routing_row + 4);
+  if (blockIdx.x < 256) prefetch_to_l2(p_row + 5 * args.p_stride1 + thread * 8);
+  if (blockIdx.x < 256) prefetch_to_l2(routing_row + 5);
+  if (blockIdx.x < 256) prefetch_to_l2(p_row + 6 * args.p_stride1 + thread * 8);
+  wait_for_earlier_kernel();
+  const i64 ids = args.ids[args.ids_stride0.offset<ALIGNED>(row)];
+  const Vector<bf16, 8> p = load<8, ALIGNED>(p_row + thread * 8);
   const Vector<float, 1> routing = load<1, ALIGNED>(routing_row);
   const i64 ids_2 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 1];
   const Vector<bf16, 8> p_2 = load<8, ALIGNED>(p_row + 1 * args.p_stride1 + thread * 8);

@@ -13,9 +13,17 @@ __device__ inline unsigned char* dynamic_shared() {
   return dynamic_shared_bytes;
 }
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
 
-#define UNROLL _Pragma("unroll")
+#endif
 
 using u32 = unsigned;
 
@@ -53,7 +61,27 @@ constexpr int THREADS = 1024;
 constexpr int TOP_K = 8;
 constexpr int CHUNK = 2048;
 
+__device__ __forceinline__ void count_chunks_kernel_body(
+    Ids ids,
+    RowStride ids_stride0,
+    int* out,
+    i64 experts,
+    i64 tokens,
+    int first_expert);
+
 extern "C" __global__ void __launch_bounds__(1024) count_chunks_kernel(
+    Ids ids,
+    RowStride ids_stride0,
+    int* out,
+    i64 experts,
+    i64 tokens,
+    int first_expert) {
+  wait_for_earlier_kernel();
+  count_chunks_kernel_body(
+      ids, ids_stride0, out, experts, tokens, first_expert);
+}
+
+__device__ __forceinline__ void count_chunks_kernel_body(
     Ids ids,
     RowStride ids_stride0,
     int* out,
@@ -65,9 +93,8 @@ extern "C" __global__ void __launch_bounds__(1024) count_chunks_kernel(
   for (int expert = threadIdx.x; expert < experts; expert += THREADS) counts[expert] = 0;
   __syncthreads();
 
-  UNROLL for (int turn = 0; turn < CHUNK / THREADS; ++turn) {
-    const u32 a = blockIdx.x * CHUNK + turn * THREADS + threadIdx.x;
-    if (a >= tokens * TOP_K) break;
+  const u32 end = min(i64(blockIdx.x + 1) * CHUNK, tokens * TOP_K);
+  for (u32 a = blockIdx.x * CHUNK + threadIdx.x; a < end; a += THREADS) {
     const u64 expert = u64(ids[a / TOP_K * ids_stride0 + a % TOP_K]) - first_expert;
     if (expert < experts) atomicAdd(counts + expert, 1);
   }

@@ -5,6 +5,20 @@
 // Grid:   ((experts + 8 - 1) // 8)*min(chunks // 2, 1)
 // Block:  256, with 0 bytes of dynamic shared memory
 
+#ifdef __CUDACC__  // The emulator brings its own instructions.
+
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#endif
+
 #define UNROLL _Pragma("unroll")
 
 using i64 = long long;
@@ -23,7 +37,29 @@ __device__ inline T running_sum(T value) {
 constexpr int WARPS = 256 / 32;
 
 // A warp for each expert, and a lane for each chunk.
+__device__ __forceinline__ void sum_chunks_kernel_body(
+    const int* counts,
+    i64 counts_stride0,
+    i64 counts_stride1,
+    int* earlier,
+    int* totals,
+    i64 chunks,
+    i64 experts);
+
 extern "C" __global__ void __launch_bounds__(256) sum_chunks_kernel(
+    const int* counts,
+    i64 counts_stride0,
+    i64 counts_stride1,
+    int* earlier,
+    int* totals,
+    i64 chunks,
+    i64 experts) {
+  wait_for_earlier_kernel();
+  sum_chunks_kernel_body(
+      counts, counts_stride0, counts_stride1, earlier, totals, chunks, experts);
+}
+
+__device__ __forceinline__ void sum_chunks_kernel_body(
     const int* counts,
     i64 counts_stride0,
     i64 counts_stride1,

@@ -13,6 +13,16 @@ __device__ inline unsigned char* dynamic_shared() {
   return dynamic_shared_bytes;
 }
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -108,7 +118,48 @@ __device__ inline int2 sum_before(int2 value, int2& total) {
 
 // An assignment's row is its expert's offset, plus that expert's assignments in earlier chunks,
 // in earlier warps of this chunk, and earlier in this warp's run.
+__device__ __forceinline__ void sort_chunks_kernel_body(
+    Ids ids,
+    RowStride ids_stride0,
+    const int* earlier,
+    i64 earlier_stride0,
+    i64 earlier_stride1,
+    const int* totals,
+    i64 totals_stride0,
+    int* counts,
+    int* offsets,
+    int* scale_offsets,
+    int* assignments,
+    int* owners,
+    i64 tokens,
+    i64 chunks,
+    i64 experts,
+    int first_expert);
+
 extern "C" __global__ void __launch_bounds__(256) sort_chunks_kernel(
+    Ids ids,
+    RowStride ids_stride0,
+    const int* earlier,
+    i64 earlier_stride0,
+    i64 earlier_stride1,
+    const int* totals,
+    i64 totals_stride0,
+    int* counts,
+    int* offsets,
+    int* scale_offsets,
+    int* assignments,
+    int* owners,
+    i64 tokens,
+    i64 chunks,
+    i64 experts,
+    int first_expert) {
+  wait_for_earlier_kernel();
+  sort_chunks_kernel_body(
+      ids, ids_stride0, earlier, earlier_stride0, earlier_stride1, totals, totals_stride0,
+      counts, offsets, scale_offsets, assignments, owners, tokens, chunks, experts, first_expert);
+}
+
+__device__ __forceinline__ void sort_chunks_kernel_body(
     Ids ids,
     RowStride ids_stride0,
     const int* earlier,

@@ -66,6 +66,21 @@ __device__ inline unsigned cvt_f16x2_from_e2m1x2(unsigned pair) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -313,6 +328,14 @@ __device__ __forceinline__ void over_capacity(const Arguments& args, unsigned bl
   const i64 row = live ? slot : args.capacity - 1;
   const u8* left_a_data_row = args.left_a_data + args.left_a_data_stride0.offset<ALIGNED>(row);
   const int thread = threadIdx.x;
+  const u8* right_a_data_row = args.right_a_data + args.right_a_data_stride0.offset<ALIGNED>(row);
+
+  // The first blocks start while the kernel before is still running.
+  UNROLL for (int step = 0; step < 4; ++step) {
+    if (blockIdx.x < 256) prefetch_to_l2(left_a_data_row + (step * 256 + thread * 4));
+    if (blockIdx.x < 256) prefetch_to_l2(right_a_data_row + (step * 256 + thread * 4));
+  }
+  wait_for_earlier_kernel();
 
   // y = mg.matmul(mg.without_global_scale(a, why), mg.without_global_scale(b, why), groups)
   i64 group = -1;
@@ -337,7 +360,6 @@ __device__ __forceinline__ void over_capacity(const Arguments& args, unsigned bl
       ? i64(u64(id >= 0 ? i64(u64(i64(id)) * (128 * ((args.max_rows + 127) / 128))) : 0)
       + i64(u64(i64(row)) - offsets_2)) : (-1LL);
   const i64 id_2 = checked_id(scale_row, args.groups * (128 * ((args.max_rows + 127) / 128)));
-  const u8* right_a_data_row = args.right_a_data + args.right_a_data_stride0.offset<ALIGNED>(row);
 
   // All loads first, so that they overlap.
   Vector<u8, 4> left_a_data[4];

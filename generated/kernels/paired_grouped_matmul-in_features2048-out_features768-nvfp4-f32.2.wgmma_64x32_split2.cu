@@ -48,6 +48,21 @@ __device__ inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 __device__ inline unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -66,13 +81,16 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 }
 
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
-}
-
 // A barrier among `threads` threads, in whole warps. __syncthreads has the id 0.
 __device__ inline void sync_team(int id, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Lane 8 * m + r gives the address of row r of matrix m.
+__device__ inline void load_matrices(unsigned (&pairs)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(shared_address(row)) : "memory");
 }
 
 // Rounds once, and keeps subnormals.
@@ -169,6 +187,17 @@ __device__ inline void copy_box(void* target, const TensorMap* map, int matrix, 
                :: "r"(shared_address(target)), "l"(map), "r"(byte), "r"(row), "r"(matrix),
                   "r"(shared_address(barrier))
                : "memory");
+}
+
+// The reverse of load_matrices.
+__device__ inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+__device__ inline void prefetch_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" :: "l"(map));
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -422,6 +451,13 @@ __device__ inline int swizzled(int row, int byte) {
 // The first of this thread's two rows in a panel.
 __device__ inline int panel_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
 
+// Where this lane points load_matrices, for its warp's 16 rows and the 32 bytes from `byte` on.
+template <int ROW_BYTES>
+__device__ inline int fragment_row(int byte) {
+  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16;
+  return swizzled<ROW_BYTES>(row, byte + threadIdx.x / 16 % 2 * 16);
+}
+
 // What decoding needs to know of the activation type.
 template <class T>
 struct Pairs {
@@ -433,51 +469,37 @@ struct Pairs {
     if constexpr (IS_BF16) return multiply_bf16x2(a, b);
     else return multiply_f16x2(a, b);
   }
-  // Nibbles `pair` and `pair + 4` of a word.
-  __device__ static u32 fp4(u32 word, int pair) {
-    if constexpr (IS_BF16) {
-      // One multiplication puts a copy of each nibble under the sign and one under the exponent.
-      const u32 nibbles = (word >> pair / 2 * 8) & (0x000F000F << pair % 2 * 4);
-      return nibbles * (0x1040 >> pair % 2 * 4) & 0x81C081C0;
-    } else {
-      const u32 high = word << (12 - 4 * pair);
-      return (high & 0x80008000) | (high >> 3 & 0x0E000E00);
-    }
+  // From the sign in bit 15 and the magnitude in bits 6 to 8 of each half, with anything between.
+  __device__ static u32 from_fields(u32 fields) {
+    return IS_BF16 ? fields & 0x81C081C0 : (fields & 0x80008000) | (fields << 3 & 0x0E000E00);
   }
 };
 
-// A word for each step, in which nibbles p and p + 4 are pair p. Packed weights are stored so.
-template <bool PACKED>
-struct Fp4Codes {
+// As stored, a thread takes one word from each 32 columns of a row, and pairs its nibbles p and
+// p + 4. A sum does not care about the order of K, provided that x is permuted to match.
+struct StoredFp4Codes {
   static constexpr int ROW_BYTES = 32;
-  static constexpr bool IS_FP4 = true;
+  static constexpr bool IS_FP4 = true, PERMUTES_X = true;
   u32 words[4];
 
-  __device__ void read(const u8* unit) {
-    if constexpr (PACKED) {
-      const Vector<u8, 16> own = load<16, true>(unit + threadIdx.x % 128 * 16);
-      UNROLL for (int step = 0; step < 4; ++step) words[step] = own.words[step];
-    } else {
-      const u32 own_bytes = 0x40 + threadIdx.x % 4 * 0x11;
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const auto upper = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row(), half * 16));
-        const auto lower = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row() + 8, half * 16));
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const u32 bytes = __byte_perm(
-              __byte_perm(upper.words[2 * i], upper.words[2 * i + 1], own_bytes),
-              __byte_perm(lower.words[2 * i], lower.words[2 * i + 1], own_bytes), 0x5410);
-          // Each byte is a pair: send the odd columns to the high half, and the even to the low.
-          const u32 swapped = (bytes ^ bytes >> 12) & 0xF0F0;
-          words[2 * half + i] = bytes ^ swapped * 0x1001;
-        }
-      }
-    }
-  }
+  __device__ void read(const u8* unit) { load_matrices(words, unit + fragment_row<ROW_BYTES>(0)); }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
-    UNROLL for (int pair = 0; pair < 4; ++pair) pairs[pair] = Pairs<T>::fp4(words[step], pair);
+    UNROLL for (int pair = 0; pair < 4; ++pair) {
+      const u32 nibbles = words[step / 2 * 2 + pair % 2] >> step % 2 * 8 & 0x000F000F << pair / 2 * 4;
+      // One multiplication puts a copy of each nibble under the sign and one under the exponent.
+      pairs[pair] = Pairs<T>::from_fields(nibbles * (0x1040 >> pair / 2 * 4));
+    }
   }
 };
+
+// Eight neighbouring values of x as the pairs that StoredFp4Codes makes: those of two steps.
+__device__ inline void permute_like_stored(const u8* piece, u32 (&pairs)[4]) {
+  const Vector<u8, 16> own = load<16, true>(piece);
+  UNROLL for (int p = 0; p < 4; ++p) {
+    pairs[p] = __byte_perm(own.words[p / 2], own.words[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+  }
+}
 
 // Each is held times FP4_FACTOR / 128, which T can hold exactly, so one exact multiplication
 // decodes a pair. The sums then lack a factor of 128.
@@ -513,8 +535,11 @@ struct Weights {
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
   static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
   static constexpr bool SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
+  static constexpr bool PERMUTES_X = Codes::PERMUTES_X;
+  // A thread's columns lie in one block for each half of the unit, or if packed for each step.
+  static constexpr int OWN_BLOCKS = PACKED ? BLOCKS : 2;
   Codes codes;
-  u32 scales[BLOCKS ? BLOCKS : 1];
+  u32 scales[OWN_BLOCKS];
 
   // `stored` holds block lane % BLOCKS of both rows, for weights that are not packed.
   __device__ void read(const u8* unit_codes, const u8* unit_scales, const u32 (&stored)[2]) {
@@ -526,15 +551,15 @@ struct Weights {
       }
     } else if constexpr (LOADS_SCALES) {
       const u32 own = Scales::template from_stored<T>(stored[0], stored[1]);
-      UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        scales[half] = __shfl_sync(0xFFFFFFFF, own, BLOCKS == 2 ? half : 2 * half + threadIdx.x / 2 % 2, 4);
       }
     }
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
     if constexpr (BLOCKS > 0) {
-      const u32 both = scales[step * BLOCKS / 4];
+      const u32 both = scales[step * OWN_BLOCKS / 4];
       UNROLL for (int pair = 0; pair < 4; ++pair) {
         const u32 scale = pair % 2 ? repeat_half<true>(both) : repeat_half<false>(both);
         pairs[pair] = Scales::template apply<T, Codes::IS_FP4>(pairs[pair], scale);
@@ -562,9 +587,9 @@ struct ScaleReader {
       }
     }
   }
-  __device__ i64 offset(u32 column) const { return i64(column / 4) * quad_stride + column % 4 * i64(column_stride); }
+  __device__ int offset(u32 column) const { return column / 4 * quad_stride + column % 4 * column_stride; }
   __device__ void read(int unit, u32 (&stored)[2]) const {
-    const i64 place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
+    const int place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
     UNROLL for (int i = 0; i < 2; ++i) stored[i] = rows[i][place];
   }
 };
@@ -760,7 +785,7 @@ struct Scheduler {
 
 // Rows of rows2 times left_b
 struct Pass0 {
-  using Unit = Weights<Activation, Fp4Codes<false>, E4m3Scales, false>;
+  using Unit = Weights<Activation, StoredFp4Codes, E4m3Scales, false>;
   static constexpr int K = 2048, K_UNITS = (K + 63) / 64;
   static constexpr int FIRST_SLOT = 0 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
@@ -795,7 +820,7 @@ __device__ inline void epilogue0(const Arguments& args, const Tile& tile, i64 ro
 
 // Rows of rows3 times right_b
 struct Pass1 {
-  using Unit = Weights<Activation, Fp4Codes<false>, E4m3Scales, false>;
+  using Unit = Weights<Activation, StoredFp4Codes, E4m3Scales, false>;
   static constexpr int K = 2048, K_UNITS = (K + 63) / 64;
   static constexpr int FIRST_SLOT = 0 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
@@ -936,7 +961,7 @@ __device__ inline void finish(const Arguments& args, const Tile& tile, u8* share
 constexpr bool ANY_GATHERS = false;
 constexpr int COPY_THREADS = ANY_GATHERS ? 128 : 32;
 // The steps of 16 columns that are decoded while the ones before them are being multiplied.
-constexpr int STEPS_AT_ONCE = SLOTS * TOKENS > 128 || SLOTS > 1 ? 1 : 2;
+constexpr int STEPS_AT_ONCE = SLOTS > 1 || TOKENS > 128 ? 1 : 2;
 
 // The ring of stages, and one thread's place in it. `filled` ends a phase when a stage's copies
 // have landed, and `freed` when every multiplying warp has finished with it. A tile travels with
@@ -1016,7 +1041,37 @@ __device__ inline void pin_all(float (&sums)[SLOTS][TOKENS / 2]) {
   UNROLL for (int i = 0; i < SLOTS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
 }
 
-template <class Pass>
+// Permutes, in place, the units of x that this warpgroup reads. Those that read the same ones in
+// other teams share the work. Odd rows take their halves in reverse, to avoid bank conflicts.
+template <int ROWS>
+__device__ inline void permute_x(u8* x, int own_turn) {
+  constexpr int WARPS = 4 * TEAMS, ITEMS = UNITS * ROWS / 4;
+  const int lane = threadIdx.x % 32, warp = team() * 4 + threadIdx.x / 32 % 4;
+  u32 pairs[(ITEMS + WARPS - 1) / WARPS][4];
+  // An item is half a unit's columns for 8 rows. Lane `at` points to one 16-byte piece of it.
+  const auto place = [&](int item, int row, int piece) {
+    const u32 first_row = u32(item) / 2 * 8;
+    return x + first_row / ROWS * TOKENS * 128 +
+           swizzled<128>(first_row % ROWS + row, (item + row) % 2 * 64 + piece * 16);
+  };
+  UNROLL for (int first = 0; first < ITEMS; first += WARPS) {
+    if (ITEMS % WARPS && first + warp >= ITEMS) break;
+    permute_like_stored(place(first + warp, lane / 4, lane % 4), pairs[first / WARPS]);
+  }
+  __syncwarp();
+  UNROLL for (int first = 0; first < ITEMS; first += WARPS) {
+    if (ITEMS % WARPS && first + warp >= ITEMS) break;
+    store_matrices(place(first + warp, lane % 8, lane / 8), pairs[first / WARPS]);
+  }
+  fence_async_proxy();
+  UNROLL for (int each = 0; each < SPLIT; ++each) {
+    if (SPLIT == 1 || own_turn == each) sync_team(1 + TEAMS + each, 128 * TEAMS);
+  }
+}
+
+// Multiplies the tile's first ROWS tokens. Each stage ends with nothing in flight: across a branch,
+// ptxas would otherwise wait after every wgmma that reads registers.
+template <class Pass, int ROWS>
 __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ring,
                                float (&sums)[SLOTS][TOKENS / 2]) {
   constexpr int OWN = Pass::OWN_SLOTS;
@@ -1025,13 +1080,13 @@ __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ri
   UnitReader<Pass> reader;
   reader.open(args, tile);
   pin_all(sums);
-  const int first_own = warpgroup() % SPLIT * UNITS;
-  int previous = -1;
+  const int own_turn = warpgroup() % SPLIT, first_own = own_turn * UNITS;
 #pragma unroll 1
   for (int number = 0; number < Stage<Pass>::COUNT; ++number, ring.advance()) {
     const Stage<Pass> stage{ring.start()};
     ring.wait_until_filled();
-    if constexpr (Pass::GATHERS) fence_async_proxy();
+    if constexpr (Pass::Unit::PERMUTES_X) permute_x<ROWS>(stage.x(first_own), own_turn);
+    else if constexpr (Pass::GATHERS) fence_async_proxy();
     UNROLL for (int i = 0; i < UNITS; ++i) {
       if (!stage.exists(number * STAGE_UNITS + first_own + i)) break;
       typename Pass::Unit units[OWN];
@@ -1045,8 +1100,8 @@ __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ri
         }
         wgmma_fence();
         UNROLL for (int j = 0; j < STEPS_AT_ONCE * OWN; ++j) {
-          wgmma_bf16(sums[Pass::FIRST_SLOT + j % OWN], weights[j],
-                     LAYOUT | (x + 2 * (first + j / OWN)));
+          auto& own = reinterpret_cast<float (&)[ROWS / 2]>(sums[Pass::FIRST_SLOT + j % OWN]);
+          wgmma_bf16(own, weights[j], LAYOUT | (x + 2 * (first + j / OWN)));
         }
         wgmma_commit();
         wgmma_wait<1>();
@@ -1068,7 +1123,14 @@ paired_grouped_matmul_kernel(const __grid_constant__ Arguments args) {
     barrier_init(&control.freed[threadIdx.x], MATH_THREADS / 32);
     fence_async_proxy();
   }
+  if (threadIdx.x == MATH_THREADS) {
+    prefetch_map(&args.left_b_data_map);
+    prefetch_map(&args.right_b_data_map);
+    prefetch_map(&args.rows2_map);
+    prefetch_map(&args.rows3_map);
+  }
   __syncthreads();
+  wait_for_earlier_kernel();
 
   if (warpgroup() == TEAMS * SPLIT) {
     set_registers<72, false>();
@@ -1095,10 +1157,10 @@ paired_grouped_matmul_kernel(const __grid_constant__ Arguments args) {
       if (__all_sync(0xFFFFFFFF, tile.rows == 0)) break;
       float sums[SLOTS][TOKENS / 2] = {};
       if (tile.job == 0) {
-        consume<Pass0>(args, tile, ring, sums);
+        consume<Pass0, TOKENS>(args, tile, ring, sums);
         finish<epilogue0>(args, tile, stages + STAGES * STAGE_BYTES, sums);
       } else {
-        consume<Pass1>(args, tile, ring, sums);
+        consume<Pass1, TOKENS>(args, tile, ring, sums);
         finish<epilogue1>(args, tile, stages + STAGES * STAGE_BYTES, sums);
       }
     }

@@ -51,6 +51,21 @@ __device__ inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -289,48 +304,68 @@ struct Arguments {
 template <bool ALIGNED>
 __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned block) {
   const i64 row = block;
-  const i64 slots = args.slots[args.slots_stride0.offset<ALIGNED>(row)];
   const bf16* k_row = args.k + args.k_stride0.offset<ALIGNED>(row);
   const int thread = threadIdx.x;
+  const bf16* v_row = args.v + args.v_stride0.offset<ALIGNED>(row);
+
+  // The first blocks start while the kernel before is still running.
+  if (blockIdx.x < 256) prefetch_to_l2(k_row + (thread / 16) * args.k_stride1 + thread % 16 * 8);
+  if (blockIdx.x < 256) prefetch_to_l2(k_row + (thread / 16) * args.k_stride1
+      + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
+  if (blockIdx.x < 256) prefetch_to_l2(v_row + (thread / 16) * args.v_stride1 + thread % 16 * 8);
+  const bf16* q_row = args.q + args.q_stride0.offset<ALIGNED>(row);
+  UNROLL for (int step = 0; step < 4; ++step) {
+    if (blockIdx.x < 256) prefetch_to_l2(q_row + (step * 8 + thread / 16) * args.q_stride1
+        + thread % 16 * 8);
+  }
+  wait_for_earlier_kernel();
+  const i64 slots = args.slots[args.slots_stride0.offset<ALIGNED>(row)];
   const Vector<bf16, 8> x = load<8,
-      ALIGNED>(k_row + (thread / 16) * args.k_stride1 + thread % 8 * 8);
-  const Vector<bf16, 8> x_2 = load<8,
       ALIGNED>(k_row + (thread / 16) * args.k_stride1 + thread % 16 * 8);
   const i64 positions = args.positions[args.positions_stride0.offset<ALIGNED>(row)];
   const i64 id = checked_id(positions, args.max_positions);
   const float* cos_sin_row = args.cos_sin + args.cos_sin_stride0.offset<ALIGNED>(id);
   const Vector<float, 8> cos_sin = id >= 0 ? load<8,
       ALIGNED>(cos_sin_row + thread % 8 * 8) : Vector<float, 8>{};
-  const Vector<bf16, 8> x_3 = load<8,
-      ALIGNED>(k_row + (thread / 16) * args.k_stride1 + (thread % 8 * 8 + 64));
+  const Vector<bf16, 8> x_2 = load<8,
+      ALIGNED>(k_row + (thread / 16) * args.k_stride1
+      + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
   const Vector<float, 8> cos_sin_2 = id >= 0 ? load<8,
       ALIGNED>(cos_sin_row + (thread % 8 * 8 + 64)) : Vector<float, 8>{};
-  const bf16* v_row = args.v + args.v_stride0.offset<ALIGNED>(row);
   const Vector<bf16, 8> v = load<8,
       ALIGNED>(v_row + (thread / 16) * args.v_stride1 + thread % 16 * 8);
+
+  // All loads first, so that they overlap.
+  Vector<bf16, 8> x_3[4];
+  UNROLL for (int step = 0; step < 4; ++step) {
+    x_3[step] = load<8,
+        ALIGNED>(q_row + (step * 8 + thread / 16) * args.q_stride1 + thread % 16 * 8);
+  }
   const i64 id_2 = checked_id(slots, args.cache_slots);
   e4m3* k_cache_row = args.k_cache + args.k_cache_stride0.offset<ALIGNED>(id_2);
 
   // inverse = mg.rsqrt(mg.mean(x * x) + eps)
   float sum = 0;
-  UNROLL for (int i = 0; i < 8; ++i) sum = fmaf(x_2[i], x_2[i], sum);
+  UNROLL for (int i = 0; i < 8; ++i) sum = fmaf(x[i], x[i], sum);
   sum = reduce_lanes<Sum, 16>(sum);
   const float inverse = rsqrt_approx((sum / 128.0f) + args.eps);
-  const Vector<bf16, 8> k_weight = load<8, ALIGNED>(args.k_weight + thread % 8 * 8);
+  const Vector<bf16, 8> k_weight = load<8, ALIGNED>(args.k_weight + thread % 16 * 8);
 
   // k_cache.store(_rotate(_normalize(k, eps) * k_weight, angles) * (1 / k_scale), at=slots)
   float x_4[8];
   UNROLL for (int i = 0; i < 8; ++i) x_4[i] = (x[i] * inverse) * k_weight[i];
-  const Vector<bf16, 8> k_weight_2 = load<8, ALIGNED>(args.k_weight + (thread % 8 * 8 + 64));
+  const Vector<bf16, 8> k_weight_2 = load<8,
+      ALIGNED>(args.k_weight + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
   float x_5[8];
-  UNROLL for (int i = 0; i < 8; ++i) x_5[i] = (x_3[i] * inverse) * k_weight_2[i];
+  UNROLL for (int i = 0; i < 8; ++i) x_5[i] = (x_2[i] * inverse) * k_weight_2[i];
+
+  // signs = mg.where(mg.arange(2) == 0, -1.0, 1.0)[:, None]
+  const float where = (i64(thread / 8 % 2) == 0LL) ? (-1.0f) : 1.0f;
   const float k_scale = args.k_scale[0];
   const float divide = 1.0f / k_scale;
   float multiply[8];
   UNROLL for (int i = 0; i < 8; ++i)
-      multiply[i] =
-      (thread / 8 % 2 < 1 ? ((x_4[i] * cos_sin[i]) - (x_5[i] * cos_sin_2[i]))
-      : ((x_5[i] * cos_sin[i]) + (x_4[i] * cos_sin_2[i]))) * divide;
+      multiply[i] = ((x_4[i] * cos_sin[i]) + (x_5[i] * (where * cos_sin_2[i]))) * divide;
   e4m3* v_cache_row = args.v_cache + args.v_cache_stride0.offset<ALIGNED>(id_2);
   const float v_scale = args.v_scale[0];
 
@@ -338,38 +373,34 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const float divide_2 = 1.0f / v_scale;
   float multiply_2[8];
   UNROLL for (int i = 0; i < 8; ++i) multiply_2[i] = v[i] * divide_2;
-  const bf16* q_row = args.q + args.q_stride0.offset<ALIGNED>(row);
-  const Vector<bf16, 8> q_weight = load<8, ALIGNED>(args.q_weight + thread % 8 * 8);
-  const Vector<bf16, 8> q_weight_2 = load<8, ALIGNED>(args.q_weight + (thread % 8 * 8 + 64));
+  const Vector<bf16, 8> q_weight = load<8, ALIGNED>(args.q_weight + thread % 16 * 8);
+  const Vector<bf16, 8> q_weight_2 = load<8,
+      ALIGNED>(args.q_weight + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
+  const float where_2 = (i64(thread / 8 % 2) == 0LL) ? (-1.0f) : 1.0f;
   bf16* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
   if (id_2 >= 0) store<ALIGNED>(k_cache_row + (thread / 16) * args.k_cache_stride1 + thread % 16
       * 8, pack<e4m3>(multiply));
   if (id_2 >= 0) store<ALIGNED>(v_cache_row + (thread / 16) * args.v_cache_stride1 + thread % 16
       * 8, pack<e4m3>(multiply_2));
   UNROLL for (int step = 0; step < 4; ++step) {
-    const Vector<bf16, 8> x_6 = load<8,
-        ALIGNED>(q_row + (step * 8 + thread / 16) * args.q_stride1 + thread % 8 * 8);
-    const Vector<bf16, 8> x_7 = load<8,
-        ALIGNED>(q_row + (step * 8 + thread / 16) * args.q_stride1 + thread % 16 * 8);
     float sum_2 = 0;
-    UNROLL for (int i = 0; i < 8; ++i) sum_2 = fmaf(x_7[i], x_7[i], sum_2);
+    UNROLL for (int i = 0; i < 8; ++i) sum_2 = fmaf(x_3[step][i], x_3[step][i], sum_2);
     sum_2 = reduce_lanes<Sum, 16>(sum_2);
     const float inverse_2 = rsqrt_approx((sum_2 / 128.0f) + args.eps);
     // return _rotate(_normalize(q, eps) * q_weight, angles).to(q.dtype)
+    float x_6[8];
+    UNROLL for (int i = 0; i < 8; ++i) x_6[i] = (x_3[step][i] * inverse_2) * q_weight[i];
+    const Vector<bf16, 8> x_7 = load<8,
+        ALIGNED>(q_row + (step * 8 + thread / 16) * args.q_stride1
+        + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
     float x_8[8];
-    UNROLL for (int i = 0; i < 8; ++i) x_8[i] = (x_6[i] * inverse_2) * q_weight[i];
-    const Vector<bf16, 8> x_9 = load<8,
-        ALIGNED>(q_row + (step * 8 + thread / 16) * args.q_stride1 + (thread % 8 * 8 + 64));
-    float x_10[8];
-    UNROLL for (int i = 0; i < 8; ++i) x_10[i] = (x_9[i] * inverse_2) * q_weight_2[i];
-    // return mg.concat([low * cos - high * sin, high * cos + low * sin])
-    float concat[8];
+    UNROLL for (int i = 0; i < 8; ++i) x_8[i] = (x_7[i] * inverse_2) * q_weight_2[i];
+    // return (halves * cos + halves[:, :, ::-1] * (signs * sin)).reshape(x.shape)
+    float add[8];
     UNROLL for (int i = 0; i < 8; ++i)
-        concat[i] =
-        thread / 8 % 2 < 1 ? ((x_8[i] * cos_sin[i]) - (x_10[i] * cos_sin_2[i]))
-        : ((x_10[i] * cos_sin[i]) + (x_8[i] * cos_sin_2[i]));
+        add[i] = (x_6[i] * cos_sin[i]) + (x_8[i] * (where_2 * cos_sin_2[i]));
     store<ALIGNED>(out_row + (step * 8 + thread / 16) * args.out_stride1 + thread % 16 * 8,
-        pack<bf16>(concat));
+        pack<bf16>(add));
   }
 }
 

@@ -66,6 +66,21 @@ __device__ inline unsigned cvt_e2m1x2(float low, float high) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -331,6 +346,12 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
   const i64 row = block;
   const bf16* x_row = args.x + args.x_stride0.offset<ALIGNED>(row);
   const int thread = threadIdx.x;
+
+  // The first blocks start while the kernel before is still running.
+  UNROLL for (int step = 0; step < 2; ++step) {
+    if (blockIdx.x < 256) prefetch_to_l2(x_row + (step * 2048 + thread * 16));
+  }
+  wait_for_earlier_kernel();
 
   // All loads first, so that they overlap.
   Vector<bf16, 16> x[2];

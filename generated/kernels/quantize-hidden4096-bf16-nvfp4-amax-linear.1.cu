@@ -21,6 +21,16 @@ __device__ inline unsigned cvt_bf16x2(float low, float high) {
   return pair;
 }
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -166,7 +176,23 @@ __device__ inline float scan(const T* matrix, Stride stride, i64 chunks, i64 fir
   return largest;
 }
 
+__device__ __forceinline__ void largest_finite_kernel_body(
+    const bf16* x,
+    RowStride x_stride0,
+    float* out,
+    i64 rows);
+
 extern "C" __global__ void __launch_bounds__(256) largest_finite_kernel(
+    const bf16* x,
+    RowStride x_stride0,
+    float* out,
+    i64 rows) {
+  wait_for_earlier_kernel();
+  largest_finite_kernel_body(
+      x, x_stride0, out, rows);
+}
+
+__device__ __forceinline__ void largest_finite_kernel_body(
     const bf16* x,
     RowStride x_stride0,
     float* out,

@@ -27,6 +27,16 @@ __device__ inline unsigned cvt_bf16x2(float low, float high) {
   return pair;
 }
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -114,7 +124,31 @@ __device__ inline int take_best(float* merits, int experts) {
 
 #line 61
 // A warp for each token. A lane looks after every 32nd expert, and then after one slot.
+__device__ __forceinline__ void route_kernel_body(
+    const bf16* logits,
+    i64 logits_stride0,
+    i64 logits_stride1,
+    int* ids,
+    float* routing,
+    i64 tokens,
+    i64 experts,
+    float factor);
+
 extern "C" __global__ void __launch_bounds__(128) route_kernel(
+    const bf16* logits,
+    i64 logits_stride0,
+    i64 logits_stride1,
+    int* ids,
+    float* routing,
+    i64 tokens,
+    i64 experts,
+    float factor) {
+  wait_for_earlier_kernel();
+  route_kernel_body(
+      logits, logits_stride0, logits_stride1, ids, routing, tokens, experts, factor);
+}
+
+__device__ __forceinline__ void route_kernel_body(
     const bf16* logits,
     i64 logits_stride0,
     i64 logits_stride1,

@@ -13,6 +13,16 @@ __device__ inline unsigned char* dynamic_shared() {
   return dynamic_shared_bytes;
 }
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -118,7 +128,33 @@ __device__ inline void keep_top_groups(float* merits, int experts) {
 
 #line 61
 // A warp for each token. A lane looks after every 32nd expert, and then after one slot.
+__device__ __forceinline__ void route_kernel_body(
+    const float* logits,
+    i64 logits_stride0,
+    i64 logits_stride1,
+    Factor bias,
+    int* ids,
+    float* routing,
+    i64 tokens,
+    i64 experts,
+    float factor);
+
 extern "C" __global__ void __launch_bounds__(128) route_kernel(
+    const float* logits,
+    i64 logits_stride0,
+    i64 logits_stride1,
+    Factor bias,
+    int* ids,
+    float* routing,
+    i64 tokens,
+    i64 experts,
+    float factor) {
+  wait_for_earlier_kernel();
+  route_kernel_body(
+      logits, logits_stride0, logits_stride1, bias, ids, routing, tokens, experts, factor);
+}
+
+__device__ __forceinline__ void route_kernel_body(
     const float* logits,
     i64 logits_stride0,
     i64 logits_stride1,

@@ -17,6 +17,21 @@ __device__ inline unsigned cvt_bf16x2(float low, float high) {
   return pair;
 }
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -169,6 +184,12 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const i64 row = live ? slot : args.tokens - 1;
   const bf16* x_row = args.x + args.x_stride0.offset<ALIGNED>(row);
   const int thread = threadIdx.x;
+
+  // The first blocks start while the kernel before is still running.
+  UNROLL for (int step = 0; step < 4; ++step) {
+    if (blockIdx.x < 256) prefetch_to_l2(x_row + (step * 512 + thread * 8));
+  }
+  wait_for_earlier_kernel();
 
   // All loads first, so that they overlap.
   Vector<bf16, 8> x[4];

@@ -8,6 +8,20 @@
 // Entry:  select_expert_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else select_expert_kernel_unaligned. Strides count elements.
 
+#ifdef __CUDACC__  // The emulator brings its own instructions.
+
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#endif
+
 #define UNROLL _Pragma("unroll")
 
 using u8 = unsigned char;
@@ -212,6 +226,7 @@ struct Arguments {
 
 template <bool ALIGNED>
 __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block) {
+  wait_for_earlier_kernel();
   const i64 id = checked_id(i64(args.rank), args.slots);
   const i64 expert = id >= 0 ? args.selected[args.selected_stride0.offset<ALIGNED>(id)] : 0;
   const i64 id_2 = checked_id(expert, args.experts);
@@ -242,6 +257,7 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
 
 template <bool ALIGNED>
 __device__ __forceinline__ void once(const Arguments& args, unsigned block) {
+  wait_for_earlier_kernel();
   const i64 id = checked_id(i64(args.rank), args.slots);
   const i64 expert = id >= 0 ? args.selected[args.selected_stride0.offset<ALIGNED>(id)] : 0;
   const i64 id_2 = checked_id(expert, args.experts);
@@ -264,6 +280,7 @@ __device__ __forceinline__ void once(const Arguments& args, unsigned block) {
 
 template <bool ALIGNED>
 __device__ __forceinline__ void pad_scales(const Arguments& args, unsigned block) {
+  wait_for_earlier_kernel();
   const i64 task = (i64(block) * ROWS_PER_BLOCK + threadIdx.y) * THREADS_PER_ROW + threadIdx.x;
   zero_tile_padding<128, ALIGNED>(args.out_weight_scales, 1, args.rows, task);
 }

@@ -56,6 +56,7 @@ class Emitter:
         # The loop variables that each local depends on.
         self.loops: dict[Local, frozenset[Local]] = {}
         self.after_barrier: set[Local] = set()
+        self.after_load: set[Local] = set()
         for local in self.order:
             self._analyse(local)
         self._visible: set[Local] = set()
@@ -120,17 +121,25 @@ class Emitter:
         waits = isinstance(local.definition, Routine) and local.definition.waits
         if waits or not self.after_barrier.isdisjoint(needs):
             self.after_barrier.add(local)
+        if any(need.words or need in self.after_load for need in needs):
+            self.after_load.add(local)
 
-    def ahead(self, loads: Iterable[Local], comment: str) -> list[Local]:
-        """Routines that do nothing but issue `loads`, each in the loop that it belongs to."""
+    def ahead(self, loads: Iterable[Local], comment: str, statement: str = "") -> list[Local]:
+        """Routines that issue `loads`, each in the loop that it belongs to.
+
+        Given a `statement`, they run that on each load's address instead.
+        """
         groups: dict[Local | None, list[Local]] = {}
         for load in loads:
             groups.setdefault(next(iter(self.loops[load]), None), []).append(load)
         routines = []
         for variable, group in groups.items():
             routine = self._locals.new("", "")
-            routine.definition = Routine(variable=variable, needs=tuple(group))
-            routine.comment = comment if variable else ""
+            body = tuple(statement.format(load.address) for load in group if statement)
+            routine.definition = Routine(
+                variable=variable, body=body, needs=() if body else tuple(group)
+            )
+            routine.comment = comment if variable or body else ""
             self._analyse(routine)
             routines.append(routine)
         return routines

@@ -101,6 +101,8 @@ class Local:
     checked: bool = False
     # For a load: the registers that it fills.
     words: int = 0
+    # For a load that needs no guard: the code of its address.
+    address: str = ""
     # The same elements as stored bits, and the values before the rounding that made them.
     packed: Local | None = None
     unrounded: tuple[Local, DType] | None = None

@@ -175,6 +175,7 @@ class Lowering:
             loaded = self._unpacks(
                 local, node.dtype, f"{guard} ? {code} : {empty}" if guard else code
             )
+            loaded.address = "" if guard else pointer
         loaded.words = math.ceil(local.width * node.dtype.bits / 32)
         self.loads[loaded] = Access(buffer, position, local.width)
 

@@ -124,6 +124,7 @@ class _Writer:
             width=self._width,
             gathers=any(one.gathers for one in problem.passes),
             fields=[text for _, text in declared],
+            maps=[f"args.{text.split()[-1]}" for field, text in declared if field.kind == "map"],
             **context,
         )
         return Kernel(
@@ -170,7 +171,11 @@ class _Writer:
         own, x, format = _describe(products), products[0].inputs[0], products[0].detail.format
         codes, scales = "PlainCodes", "NoScales"
         if format is not None:
-            codes = f"Fp4Codes<{str(own.packed).lower()}>" if format.element is e2m1 else "Fp8Codes"
+            codes = (
+                ("PackedFp4Codes" if own.packed else "StoredFp4Codes")
+                if format.element is e2m1
+                else "Fp8Codes"
+            )
             scales = f"{format.scale.name.capitalize()}Scales"
         by_map = self._tiling.wgmma and not own.gathers
         weights = [self._weights(product, own) for product in products]

@@ -31,6 +31,9 @@ from mirgen.schedule.rows import RowSchedule, store_length
 
 # Loads issued before any arithmetic may fill this many registers.
 _EARLY_WORDS = 48
+# About one wave. Later blocks start after the earlier kernel, and would gain nothing.
+_PREFETCHING_BLOCKS = 256
+_WAIT = "wait_for_earlier_kernel();"
 
 
 @attrs.frozen
@@ -141,8 +144,18 @@ class SectionWriter:
             ]
             before.append(routine(Routine(head=("__syncthreads();",))))
             before[-1].comment = "Every load of the old values comes before any store."
-        emitter = Emitter(self._locals, [*before, *stores], namer)
-        early = emitter.ahead(self._early_loads(emitter), "All loads first, so that they overlap.")
+        wait = routine(Routine(head=(_WAIT,)))
+        emitter = Emitter(self._locals, [wait, *before, *stores], namer)
+        loads = self._early_loads(emitter)
+        early = [
+            *emitter.ahead(
+                (load for load in loads if load.address and load not in emitter.after_load),
+                "The first blocks start while the kernel before is still running.",
+                f"if (blockIdx.x < {_PREFETCHING_BLOCKS}) prefetch_to_l2({{}});",
+            ),
+            wait,
+            *emitter.ahead(loads, "All loads first, so that they overlap."),
+        ]
         # Reductions may read what a store overwrites, so all of them come first.
         fixed = [need for store in stores for need in emitter.prerequisites(store)]
         return emitter.lines([*early, *fixed, *before, *stores])
@@ -202,6 +215,7 @@ def padding_section(buffer: Buffer, block_threads: int, fields: Fields) -> Secti
         f"{fields.address(buffer, writes=True)}, {fields.size(matrices)}, {fields.size(rows)}"
     )
     lines = [
+        _WAIT,
         "const i64 task = "
         "(i64(block) * ROWS_PER_BLOCK + threadIdx.y) * THREADS_PER_ROW + threadIdx.x;",
         f"zero_tile_padding<{columns}, ALIGNED>({arguments}, task);",

@@ -16,7 +16,7 @@ from jinja2.lexer import Token, TokenStream
 from mirgen.codegen.fields import Fields, address_field, stride_field, strided_axes
 from mirgen.codegen.library import TEMPLATES, helper_names
 from mirgen.codegen.plan import Field, Kernel
-from mirgen.codegen.rendering import new_environment, render_cuda
+from mirgen.codegen.rendering import new_environment, render, render_cuda
 from mirgen.codegen.text import CPP_KEYWORDS, identifier, stored_type
 from mirgen.errors import MirgenError
 from mirgen.language.declaration import Declaration
@@ -66,14 +66,18 @@ def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
     assert template is not None
     fields = _fields(program, launch)
     declared = fields.declared()
-    _check_names(launch, [text.rsplit(" ", 1)[1] for _, text in declared])
+    names = [text.rsplit(" ", 1)[1] for _, text in declared]
+    _check_names(launch, names)
 
     entry = f"{identifier(declaration.name)}_kernel"
-    parameters = ",\n".join(f"    {text}" for _, text in declared)
     context = _context(launch)
-    context["signature"] = (
-        f'extern "C" __global__ void __launch_bounds__({template.block}) {entry}(\n{parameters})'
-    )
+    context["signature"] = render(
+        "kernel_signature.cu.j2",
+        entry=entry,
+        block=template.block,
+        names=names,
+        parameters=[text for _, text in declared],
+    ).strip()
     body = _render(declaration, context)
     if entry not in body:
         raise declaration.location.error(

@@ -301,9 +301,8 @@ def _scales(amax: Value, format: Format, g: Value | None) -> Value:
         return Value(elementwise.combine(f"e8m0_{format.rule}", [ratio._node], u8, format.element))
     top = format.element.largest if g is None else format.element.largest * g
     if format.scale is e4m3:
-        ratio = named(amax / top, "ratio")
         # A zero block gets 1, unless the global scale is NaN.
-        one = 1.0 if g is None else fn.where(g > 0, 1.0, math.nan)
-        scale = fn.where(amax == 0, one, fn.maximum(ratio, _SMALLEST_E4M3))
+        ratio = named(amax / top, "ratio")
+        scale = fn.maximum(ratio, named(fn.where(amax == 0, 1.0, _SMALLEST_E4M3), "least_scale"))
         return Value(elementwise.combine("e4m3_code", [scale._node], u8))
     return fn.where(amax < math.inf, fn.maximum(amax, format.min_amax), math.nan) / top

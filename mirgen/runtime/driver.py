@@ -65,6 +65,8 @@ class Gpu:
 
     # Tests set this to build other variants of the device code.
     options: tuple[str, ...] = ()
+    # Programmatic dependent launch: every generated kernel calls wait_for_earlier_kernel.
+    overlaps_launches = True
 
     def __init__(self, ordinal: int) -> None:
         self._api = cuda = api()
@@ -78,6 +80,8 @@ class Gpu:
         self._context = -1
         self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._lock = threading.Lock()
+        # Before CUDA 12.3, a graph cannot capture such a launch.
+        self._can_overlap = self.target.capability >= 90 and driver_version() >= (12, 3)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -140,10 +144,25 @@ class Gpu:
     def launcher(
         self, function: Any, grid: int, block: tuple[int, int], shared_bytes: int, parameters: int
     ) -> Callable[[Any], None]:
-        launch, (x, y) = self._api.cuLaunchKernel, block
+        cuda = self._api
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = *block, 1
+        config.sharedMemBytes = shared_bytes
+        if self.overlaps_launches and self._can_overlap:
+            early = cuda.CUlaunchAttribute()
+            early.id = (
+                cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        launch, last_stream = cuda.cuLaunchKernelEx, 0
 
         def run(stream: Any) -> None:
-            result = launch(function, grid, 1, 1, x, y, 1, shared_bytes, stream, parameters, 0)
+            nonlocal last_stream
+            if stream != last_stream:
+                config.hStream = last_stream = stream
+            result = launch(config, function, parameters, 0)
             if result[0]:
                 checked(result)
 

@@ -10,12 +10,17 @@ from mirgen.language.types import e4m3
 from mirgen.reference.numerics import convert
 from mirgen.schedule.tiling import PANEL
 
+# The sign bit, and the lowest magnitude bit, of each of the four codes in 16 bits.
+_FIELDS = ((15, 6), (9, 0), (13, 3), (14, 10))
+
 
 def unpack_data(packed: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """`shape` is that of the linear bytes."""
     matrices = packed.reshape(-1, *packed.shape[-2:])
     count, panels, units = *matrices.shape[:2], packed.shape[-1] // (PANEL * PANEL // 2)
-    nibbles = np.stack([matrices & 15, matrices >> 4], axis=-1)
+    halves = np.ascontiguousarray(matrices).view("<u2")
+    pairs = [(halves >> sign & 1) << 3 | halves >> magnitude & 7 for sign, magnitude in _FIELDS]
+    nibbles = np.stack(pairs, axis=-1).astype(np.uint8)
     # matrix, panel, unit, warp, g, lane of the quad, step, odd column, right half, lower row
     nibbles = nibbles.reshape(count, panels, units, 4, 8, 4, 4, 2, 2, 2)
     codes = nibbles.transpose(0, 1, 3, 9, 4, 2, 6, 8, 5, 7).reshape(

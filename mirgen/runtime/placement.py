@@ -52,6 +52,8 @@ class Placement:
                 raise MirgenError(f"{self.name} is tiled, and must be contiguous")
             rows = scale_layouts.split(self.shape, self.bank)[1] if self.bank else 0
             return rows, view.strides[0], 0, 0, scale_layouts.tiles_per_row(self.shape[-1])
+        if abs(view.strides[-1]) * max(view.shape[-1], 4) >= 2**31:
+            raise MirgenError(f"the columns of {self.name} are too far apart; make it contiguous")
         *outer, (run, step) = self._runs(len(view.shape) - 1)
         return (run if outer else 0), (outer[0][1] if outer else 0), step, view.strides[-1], 0
 

@@ -24,7 +24,20 @@ class Rule:
     reason: str
 
 
-def fit(problem, wgmma, tokens, teams, slots, split, units, blocks, mode=0, most=8, aligned=True):
+def fit(
+    problem,
+    wgmma,
+    tokens,
+    teams,
+    slots,
+    split,
+    units,
+    blocks,
+    mode=0,
+    narrow=0,
+    most=8,
+    aligned=True,
+):
     budget = (
         (228 * 1024 // blocks - 2048)
         if wgmma
@@ -43,6 +56,7 @@ def fit(problem, wgmma, tokens, teams, slots, split, units, blocks, mode=0, most
                 blocks,
                 aligned,
                 mode,
+                narrow,
             )
             if tiling.shared_bytes(problem) <= budget and (stages >= 3 or units * split == 1):
                 return tiling
@@ -55,7 +69,7 @@ def fit(problem, wgmma, tokens, teams, slots, split, units, blocks, mode=0, most
 
 
 def choose_products(problem: Problem, launch: RowLaunch) -> list[Rule]:
-    fallback = Rule(fit(problem, False, 32, 1, 1, 1, 1, 1, 0, 2, False), 0, None, "unaligned")
+    fallback = Rule(fit(problem, False, 32, 1, 1, 1, 1, 1, 0, 0, 2, False), 0, None, "unaligned")
     if not all(one.is_whole_pieces for one in problem.passes):
         return [fallback]
 

@@ -64,6 +64,8 @@ class Tiling:
     blocks_per_sm: int
     aligned: bool = True
     mode: int = 0
+    # The tokens of a second, cheaper product for tiles with few rows; 0 for none.
+    narrow: int = 0
 
     @property
     def name(self) -> str:

@@ -18,10 +18,6 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 }
 
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
-}
-
 // A barrier among `threads` threads, in whole warps. __syncthreads has the id 0.
 __device__ inline void sync_team(int id, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
@@ -92,5 +88,12 @@ __device__ inline unsigned repeat_half(unsigned pair) {
 __device__ inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned ones) {
   unsigned result;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(ones));
+  return result;
+}
+
+// The bits of `chosen` where `mask` is set, and of `other` elsewhere.
+__device__ inline unsigned select_bits(unsigned mask, unsigned chosen, unsigned other) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(result) : "r"(chosen), "r"(mask), "r"(other));
   return result;
 }

@@ -68,10 +68,18 @@ __device__ inline auto quantize_by_e8m0(const float (&values)[N], u32 scale) {
   return encode<Element, false>(values, e8m0_value((254 - scale) & 255), 0);
 }
 
-// Zeros and infinities stay what they are even where the divisor is one of them.
-__device__ __noinline__ float bounded_quotient(float x, float divisor) {
-  const float quotient = x == 0 || fabsf(x) == infinity() ? x : x / divisor;
-  return copysignf(fminf(fabsf(quotient), 1024.0f), x);
+// For divisors and values so extreme that a product could overflow or vanish. Zeros and infinities
+// stay what they are even where the divisor is one of them, and then infinity becomes merely large.
+// Passing the values round keeps this rare path one short loop, with every value in a register.
+template <int N>
+__device__ inline void divide_outright(float (&values)[N], float divisor) {
+#pragma unroll 1
+  for (int turn = 0; turn < N; ++turn) {
+    const float x = values[0];
+    const float quotient = x == 0 || fabsf(x) == infinity() ? x : x / divisor;
+    UNROLL for (int i = 1; i < N; ++i) values[i - 1] = values[i];
+    values[N - 1] = copysignf(fminf(fabsf(quotient), 1024.0f), x);
+  }
 }
 
 // The codes of the IEEE quotients `values / divisor`, where no magnitude is above `amax`.
@@ -81,12 +89,13 @@ template <class Element, int N>
 __device__ inline auto quantize_by(const float (&values)[N], float divisor, float amax) {
   float dividends[N];
   UNROLL for (int i = 0; i < N; ++i) dividends[i] = values[i];
-  // Where a product could overflow or vanish, divide outright. Infinity becomes merely large.
   if (divisor < 0x1p-60f || fmaxf(divisor, amax) > 0x1p60f) {
-    UNROLL for (int i = 0; i < N; ++i) dividends[i] = bounded_quotient(values[i], divisor);
+    divide_outright(dividends, divisor);
     divisor = divisor != divisor ? divisor : 1.0f;
   }
-  const float high = __frcp_rn(divisor);
+  // One Newton step rounds the hardware's estimate correctly.
+  const float estimate = reciprocal_approx(divisor);
+  const float high = fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
   const float error = fmaf(-divisor, high, 1.0f);
   return encode<Element, true>(dividends, high, fmaf(error, error, error) * high);
 }

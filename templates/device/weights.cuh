@@ -14,6 +14,13 @@ __device__ inline int swizzled(int row, int byte) {
 // The first of this thread's two rows in a panel.
 __device__ inline int panel_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
 
+// Where this lane points load_matrices, for its warp's 16 rows and the 32 bytes from `byte` on.
+template <int ROW_BYTES>
+__device__ inline int fragment_row(int byte) {
+  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16;
+  return swizzled<ROW_BYTES>(row, byte + threadIdx.x / 16 % 2 * 16);
+}
+
 // What decoding needs to know of the activation type.
 template <class T>
 struct Pairs {
@@ -25,36 +32,28 @@ struct Pairs {
     if constexpr (IS_BF16) return multiply_bf16x2(a, b);
     else return multiply_f16x2(a, b);
   }
-  // Nibbles `pair` and `pair + 4` of a word.
-  __device__ static u32 fp4(u32 word, int pair) {
-    if constexpr (IS_BF16) {
-      // One multiplication puts a copy of each nibble under the sign and one under the exponent.
-      const u32 nibbles = (word >> pair / 2 * 8) & (0x000F000F << pair % 2 * 4);
-      return nibbles * (0x1040 >> pair % 2 * 4) & 0x81C081C0;
-    } else {
-      const u32 high = word << (12 - 4 * pair);
-      return (high & 0x80008000) | (high >> 3 & 0x0E000E00);
-    }
+  // From the sign in bit 15 and the magnitude in bits 6 to 8 of each half, with anything between.
+  __device__ static u32 from_fields(u32 fields) {
+    return IS_BF16 ? fields & 0x81C081C0 : (fields & 0x80008000) | (fields << 3 & 0x0E000E00);
   }
 };
 
 // Weights in the activation type.
 struct PlainCodes {
   static constexpr int ROW_BYTES = 128;
-  static constexpr bool IS_FP4 = false;
+  static constexpr bool IS_FP4 = false, PERMUTES_X = false;
   const u8* unit;
 
   __device__ void read(const u8* start) { unit = start; }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
-    const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16;
-    load_matrices(pairs, unit + swizzled<ROW_BYTES>(row, step * 32 + threadIdx.x / 16 % 2 * 16));
+    load_matrices(pairs, unit + fragment_row<ROW_BYTES>(step * 32));
   }
 };
 
 struct Fp8Codes {
   static constexpr int ROW_BYTES = 64;
-  static constexpr bool IS_FP4 = false;
+  static constexpr bool IS_FP4 = false, PERMUTES_X = false;
   const u8* unit;
 
   __device__ void read(const u8* start) { unit = start; }
@@ -70,38 +69,49 @@ struct Fp8Codes {
   }
 };
 
-// A word for each step, in which nibbles p and p + 4 are pair p. Packed weights are stored so.
-template <bool PACKED>
-struct Fp4Codes {
+// A word for each step. Each half holds four codes, with their bits placed so that shifts by
+// little, most of them to the left, bring a pair's fields into position.
+struct PackedFp4Codes {
   static constexpr int ROW_BYTES = 32;
-  static constexpr bool IS_FP4 = true;
-  u32 words[4];
+  static constexpr bool IS_FP4 = true, PERMUTES_X = false;
+  Vector<u8, 16> own;
 
-  __device__ void read(const u8* unit) {
-    if constexpr (PACKED) {
-      const Vector<u8, 16> own = load<16, true>(unit + threadIdx.x % 128 * 16);
-      UNROLL for (int step = 0; step < 4; ++step) words[step] = own.words[step];
-    } else {
-      const u32 own_bytes = 0x40 + threadIdx.x % 4 * 0x11;
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const auto upper = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row(), half * 16));
-        const auto lower = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row() + 8, half * 16));
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const u32 bytes = __byte_perm(
-              __byte_perm(upper.words[2 * i], upper.words[2 * i + 1], own_bytes),
-              __byte_perm(lower.words[2 * i], lower.words[2 * i + 1], own_bytes), 0x5410);
-          // Each byte is a pair: send the odd columns to the high half, and the even to the low.
-          const u32 swapped = (bytes ^ bytes >> 12) & 0xF0F0;
-          words[2 * half + i] = bytes ^ swapped * 0x1001;
-        }
-      }
-    }
-  }
+  __device__ void read(const u8* unit) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
-    UNROLL for (int pair = 0; pair < 4; ++pair) pairs[pair] = Pairs<T>::fp4(words[step], pair);
+    const u32 word = own.words[step];
+    pairs[0] = Pairs<T>::from_fields(word);
+    pairs[1] = Pairs<T>::from_fields(word << 6);
+    pairs[2] = Pairs<T>::from_fields(select_bits(0x80008000, word << 2, word << 3));
+    pairs[3] = Pairs<T>::from_fields(select_bits(0x80008000, word << 1, word >> 4));
   }
 };
+
+// As stored, a thread takes one word from each 32 columns of a row, and pairs its nibbles p and
+// p + 4. A sum does not care about the order of K, provided that x is permuted to match.
+struct StoredFp4Codes {
+  static constexpr int ROW_BYTES = 32;
+  static constexpr bool IS_FP4 = true, PERMUTES_X = true;
+  u32 words[4];
+
+  __device__ void read(const u8* unit) { load_matrices(words, unit + fragment_row<ROW_BYTES>(0)); }
+  template <class T>
+  __device__ void decode(int step, u32 (&pairs)[4]) const {
+    UNROLL for (int pair = 0; pair < 4; ++pair) {
+      const u32 nibbles = words[step / 2 * 2 + pair % 2] >> step % 2 * 8 & 0x000F000F << pair / 2 * 4;
+      // One multiplication puts a copy of each nibble under the sign and one under the exponent.
+      pairs[pair] = Pairs<T>::from_fields(nibbles * (0x1040 >> pair / 2 * 4));
+    }
+  }
+};
+
+// Eight neighbouring values of x as the pairs that StoredFp4Codes makes: those of two steps.
+__device__ inline void permute_like_stored(const u8* piece, u32 (&pairs)[4]) {
+  const Vector<u8, 16> own = load<16, true>(piece);
+  UNROLL for (int p = 0; p < 4; ++p) {
+    pairs[p] = __byte_perm(own.words[p / 2], own.words[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+  }
+}
 
 // The scale types give each block a pair: the scale of row g, then that of row g + 8.
 // A packed word holds two blocks' pairs: one in its even bytes, and one in its odd bytes.
@@ -168,8 +178,11 @@ struct Weights {
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
   static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
   static constexpr bool SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
+  static constexpr bool PERMUTES_X = Codes::PERMUTES_X;
+  // A thread's columns lie in one block for each half of the unit, or if packed for each step.
+  static constexpr int OWN_BLOCKS = PACKED ? BLOCKS : 2;
   Codes codes;
-  u32 scales[BLOCKS ? BLOCKS : 1];
+  u32 scales[OWN_BLOCKS];
 
   // `stored` holds block lane % BLOCKS of both rows, for weights that are not packed.
   __device__ void read(const u8* unit_codes, const u8* unit_scales, const u32 (&stored)[2]) {
@@ -181,15 +194,15 @@ struct Weights {
       }
     } else if constexpr (LOADS_SCALES) {
       const u32 own = Scales::template from_stored<T>(stored[0], stored[1]);
-      UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        scales[half] = __shfl_sync(0xFFFFFFFF, own, BLOCKS == 2 ? half : 2 * half + threadIdx.x / 2 % 2, 4);
       }
     }
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
     if constexpr (BLOCKS > 0) {
-      const u32 both = scales[step * BLOCKS / 4];
+      const u32 both = scales[step * OWN_BLOCKS / 4];
       UNROLL for (int pair = 0; pair < 4; ++pair) {
         const u32 scale = pair % 2 ? repeat_half<true>(both) : repeat_half<false>(both);
         pairs[pair] = Scales::template apply<T, Codes::IS_FP4>(pairs[pair], scale);
@@ -227,9 +240,9 @@ struct ScaleReader {
       }
     }
   }
-  __device__ i64 offset(u32 column) const { return i64(column / 4) * quad_stride + column % 4 * i64(column_stride); }
+  __device__ int offset(u32 column) const { return column / 4 * quad_stride + column % 4 * column_stride; }
   __device__ void read(int unit, u32 (&stored)[2]) const {
-    const i64 place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
+    const int place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
     UNROLL for (int i = 0; i < 2; ++i) stored[i] = rows[i][place];
   }
 };

@@ -1,5 +1,6 @@
 // The wrappers of device/hopper_instructions.cuh and device/wgmma.cuh.j2, for the host.
 #pragma once
+#include "collectives.h"
 #include "builtins.h"
 
 // Here the host fills it with a mirgen_emulator::TensorLayout.
@@ -54,6 +55,15 @@ template <int PENDING> void wgmma_wait() {
 inline void fence_async_proxy() {}
 inline void wgmma_fence() {}
 template <class T> void pin(T&) {}
+inline void prefetch_bulk_to_l2(const void*, int) {}
+inline void prefetch_map(const TensorMap*) {}
+inline void __nanosleep(unsigned) {}
+
+inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
+  const auto rows = mirgen_emulator::warp_exchange("stmatrix", ~0u, row);
+  const int lane = mirgen_emulator::lane();
+  for (int m = 0; m < 4; ++m) static_cast<unsigned*>(rows.values[8 * m + lane / 4])[lane % 4] = pairs[m];
+}
 
 template <int REGISTERS, bool MORE> void set_registers() {
   static_assert(REGISTERS % 8 == 0 && REGISTERS >= 24 && REGISTERS <= 256);

@@ -49,6 +49,8 @@ inline float decode_e4m3(unsigned code) {
 
 }  // namespace mirgen_emulator
 
+inline void wait_for_earlier_kernel() {}
+
 inline unsigned char* dynamic_shared() { return mirgen_emulator::dynamic_shared_memory(); }
 
 inline float max_nan(float a, float b) {

@@ -23,6 +23,10 @@ inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned ones) {
   return (bits & mask) | ones;
 }
 
+inline unsigned select_bits(unsigned mask, unsigned chosen, unsigned other) {
+  return (chosen & mask) | (other & ~mask);
+}
+
 inline unsigned shared_address(const void* pointer) {
   return mirgen_emulator::shared_offset(pointer);
 }
