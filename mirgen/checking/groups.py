@@ -36,7 +36,7 @@ def sample_groups(
     program: Program, sizes: Mapping[str, int], rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """By parameter. The groups cover all rows, in no order, and as few as can be are empty."""
-    sampled = {}
+    sampled: dict[str, np.ndarray] = {}
     for one in program.groupings:
         count, capacity = concrete((*one.rows.shape, *one.group.shape), sizes)
         owners = np.append(rng.permutation(count), rng.integers(count, size=capacity))
