@@ -96,6 +96,13 @@ def test_each_arrangement_of_gate_and_up(backend, kind, arrangement):
     assert_layer(backend, parts, random_inputs(7), clamped_swiglu, activation=GPT_OSS)
 
 
+def test_quantized_weights_may_be_transposed_views(backend):
+    gate = NVFP4["gate"]
+    data, scales = (one.swapaxes(1, 2).copy().swapaxes(1, 2) for one in (gate.data, gate.scales))
+    view = mg.QuantizedTensor(gate.format, data, scales, gate.global_scale)
+    assert_layer(backend, NVFP4 | {"gate": view}, random_inputs(7))
+
+
 @pytest.mark.parametrize("intermediate", [176, 352, 704])
 def test_intermediate_sizes_need_no_padding(backend, intermediate):
     assert_layer(backend, random_experts("nvfp4", intermediate=intermediate), random_inputs(3))

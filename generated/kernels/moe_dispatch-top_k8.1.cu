@@ -25,6 +25,8 @@ __device__ inline void wait_for_earlier_kernel() {
 
 #endif
 
+#define UNROLL _Pragma("unroll")
+
 using u32 = unsigned;
 
 using u64 = unsigned long long;
@@ -93,8 +95,9 @@ __device__ __forceinline__ void count_chunks_kernel_body(
   for (int expert = threadIdx.x; expert < experts; expert += THREADS) counts[expert] = 0;
   __syncthreads();
 
-  const u32 end = min(i64(blockIdx.x + 1) * CHUNK, tokens * TOP_K);
-  for (u32 a = blockIdx.x * CHUNK + threadIdx.x; a < end; a += THREADS) {
+  UNROLL for (int turn = 0; turn < CHUNK / THREADS; ++turn) {
+    const u32 a = blockIdx.x * CHUNK + turn * THREADS + threadIdx.x;
+    if (a >= tokens * TOP_K) break;
     const u64 expert = u64(ids[a / TOP_K * ids_stride0 + a % TOP_K]) - first_expert;
     if (expert < experts) atomicAdd(counts + expert, 1);
   }

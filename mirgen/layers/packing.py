@@ -26,16 +26,16 @@ def pack(weight: WeightT) -> WeightT:
     if given.layout == "packed":
         return weight
     format, scales, factor = given.format, given.scales, given.global_scale
+    given = QuantizedTensor(format, _aligned(given.data), scales, factor, given.layout)
     if format not in (nvfp4, mxfp4) or given.layout == "grouped":
-        data = _aligned(given.data)
-        return QuantizedTensor(format, data, scales, factor, given.layout)  # type: ignore[return-value]
+        return given  # type: ignore[no-any-return]
     if len(given.shape) == 3:
         packed = ops.pack_fp4(given)
-        return given._packed(packed.data, packed.scales, factor)  # type: ignore[return-value]
+        return given._packed(packed.data, packed.scales, factor)  # type: ignore[no-any-return]
     packed = ops.pack_fp4(
         QuantizedTensor(format, given.data[None], scales[None], None, given.layout)
     )
-    return given._packed(packed.data[0], packed.scales[0], factor)  # type: ignore[return-value]
+    return given._packed(packed.data[0], packed.scales[0], factor)  # type: ignore[no-any-return]
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:
