@@ -98,8 +98,6 @@ def grouped_matmul(
         | dict.fromkeys(("left_a", "right_a"), mg.nvfp4.grouped)
         | dict.fromkeys(("left_b", "right_b"), mg.nvfp4)
     ],
-    # For the kernel that decodes quantized rows: with two at once, 64 threads would spill.
-    schedule=mg.Schedule(threads_per_row=128),
 )
 def paired_grouped_matmul(
     left_a: mg.Value, left_b: mg.Value, left_alphas: mg.Value | None,

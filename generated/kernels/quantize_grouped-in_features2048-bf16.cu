@@ -531,12 +531,12 @@ __device__ __forceinline__ void run(const Arguments& args, unsigned block) {
   over_groups<ALIGNED>(args, block);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 quantize_grouped_kernel(const __grid_constant__ Arguments args) {
   run<true>(args, blockIdx.x);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 quantize_grouped_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }

@@ -12,7 +12,7 @@ from mirgen.codegen.rendering import render_cuda
 from mirgen.codegen.sections import Section, SectionWriter, padding_section
 from mirgen.codegen.text import Namer, identifier
 from mirgen.language.dims import Extent, Term, join, run_time_axes, spell
-from mirgen.language.graph import Buffer, Program, RowLaunch, Store
+from mirgen.language.graph import Buffer, Program, RowLaunch, Store, reachable
 from mirgen.schedule.rows import choose_rows
 
 # Besides the helpers: the names that generated statements use.
@@ -83,6 +83,8 @@ def write_row_kernel(program: Program, launch: RowLaunch) -> RowKernel:
         fields=[declaration for _, declaration in declared],
         sections=sections,
         counts=counts,
+        # Unless told that one block is enough, ptxas spills in these to fit in another.
+        finds_groups=any(node.op == "find_group" for node in reachable(launch.roots)),
     )
     kernel = Kernel(
         source,
