@@ -12,7 +12,7 @@ import mirgen as mg
 
 from .common import any_ids, tokens
 
-top_k = mg.Dim("top_k", static=True)
+top_k = mg.Dim("top_k", static=True, max=32)
 experts = mg.Dim("experts", max=4096)
 chunks = mg.Dim("chunks")
 

@@ -7,10 +7,9 @@ import numpy as np
 import mirgen as mg
 
 from .common import tokens
-from .dispatch import experts
+from .dispatch import experts, top_k
 
-# A warp has a lane for each slot, and for each group.
-top_k = mg.Dim("top_k", static=True, max=32)
+# A warp has a lane for each group, as it has for each slot.
 groups = mg.Dim("groups", static=True, max=32)
 top_groups = mg.Dim("top_groups", static=True)
 

@@ -99,7 +99,9 @@ def results_of(declaration: Declaration, listed: list[Program]) -> dict[str, Ann
 def _other_programs(declaration: Declaration) -> Iterator[Program]:
     """Each option in turn, since one that no listed variant takes may return something else."""
     sizes = {
-        name: _ANY_SIZE * dim.multiple_of for name, dim in declaration.dims.items() if dim.static
+        name: dim.multiple_of * min(_ANY_SIZE, dim.max // dim.multiple_of if dim.max else _ANY_SIZE)
+        for name, dim in declaration.dims.items()
+        if dim.static
     }
     base = sizes | dict(declaration.listed[0] if declaration.listed else {})
     changes: list[dict[str, Any]] = [{}]
