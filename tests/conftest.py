@@ -22,8 +22,9 @@ CLASSES = {
     "software": CuPyBackend,
     "torch": TorchBackend,
     "torch_cpu": TorchBackend,
+    "torch_emulator": TorchBackend,
 }
-EMULATED_ARCHS = {"emulator": 800, "emulator900": 900, "emulator1000": 1000}
+EMULATED_ARCHS = {"emulator": 800, "torch_emulator": 800, "emulator900": 900, "emulator1000": 1000}
 
 _gpu_count = functools.cache(gpu_count)
 
@@ -63,7 +64,7 @@ def backend(request, monkeypatch):
 
     "software" is CuPy with sm_80's conversions, whatever the GPU. "emulator900" and
     "emulator1000" take the branches for those targets' hardware conversions. "torch_cpu" is
-    the reference on PyTorch tensors.
+    the reference on PyTorch tensors, and "torch_emulator" the emulator.
     """
     name = request.param
     if name in EMULATED_ARCHS:

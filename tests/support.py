@@ -104,7 +104,7 @@ class TorchBackend(Backend):
     def __init__(self, name):
         super().__init__(name)
         self.torch = pytest.importorskip("torch")
-        self.device = "cpu" if name == "torch_cpu" else "cuda"
+        self.device = "cuda" if name == "torch" else "cpu"
         if self.device == "cuda" and not self.torch.cuda.is_available():
             pytest.skip("this build of PyTorch has no CUDA")
 

@@ -41,12 +41,12 @@ class FakeDriver:
         previous, self.mode = self.mode, mode
         return previous
 
-    def _launch(self, function, *arguments):
-        self.launches.append((self.contexts[-1], int(arguments[7]), function))
+    def _launch(self, config, function, parameters, extra):
+        self.launches.append((self.contexts[-1], int(config.hStream), function))
         return (self.launch_status,)
 
     def __getattr__(self, name):
-        if name == "cuLaunchKernel":
+        if name == "cuLaunchKernelEx":
             return self._launch
         if name.startswith("CU"):
             return getattr(cuda, name)
@@ -165,3 +165,16 @@ def test_a_missing_driver(fake_cupy, launch, monkeypatch):
     with pytest.raises(mg.MirgenError, match=r"no usable GPU \(CUDA_ERROR_NO_DEVICE\)"):
         launch()
     assert driver.gpu_count() == 0
+
+
+def test_repeated_calls_follow_the_context_the_stream_and_the_address(fake, launch):
+    for _ in range(3):
+        launch(1)
+    launch(1, stream=5)
+    fake.contexts[0] = 101
+    launch(1)
+    launch(1, address=0x1002)
+    with pytest.raises(mg.MirgenError, match="x does not start on a multiple"):
+        launch(1, address=0x1001)
+    assert [one[:2] for one in fake.launches] == [(101, stream) for stream in (8, 8, 8, 5, 8, 8)]
+    assert fake.launches[-1][2] != fake.launches[-2][2]

@@ -24,10 +24,12 @@ _ANYWHERE = contextlib.nullcontext()
 class Library(ABC):
     # Whether an array can start in the middle of an element, as a view of bytes may.
     may_misalign = True
+    # What follows an array and a dot, in the text of a shortcut, to give its address.
+    address_attribute: str
 
     @abstractmethod
     def read(self, array: Any) -> tuple[Any, int]:
-        """What decides how a call is planned, and the address. This runs on every call."""
+        """What decides how a call is planned, and the address."""
 
     @abstractmethod
     def view(self, array: Any) -> View: ...
@@ -40,6 +42,11 @@ class Library(ABC):
 
     def address(self, array: Any) -> int:
         return self.read(array)[1]
+
+    def matcher(self, array: Any) -> Callable[[Any], bool]:
+        """A quick test that holds only for arrays that `read` describes as it does this one."""
+        kind, traits = type(array), self.read(array)[0]
+        return lambda other: type(other) is kind and self.read(other)[0] == traits
 
     def contiguous_copy(self, array: Any) -> Any:
         return array.copy(order="C")
@@ -71,6 +78,8 @@ def _strided_view(array: Any, device: int, writable: bool) -> View:
 
 
 class _NumPy(Library):
+    address_attribute = "ctypes.data"
+
     def read(self, array: Any) -> tuple[Any, int]:
         return (array.shape, array.strides, array.dtype, array.flags.writeable), array.ctypes.data
 
@@ -86,12 +95,25 @@ class _NumPy(Library):
 
 
 class _CuPy(Library):
+    address_attribute = "data.ptr"
+
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
+        self._current_stream = self._cupy.cuda.get_current_stream
 
     def read(self, array: Any) -> tuple[Any, int]:
         data = array.data
         return (array.shape, array.strides, array.dtype, data.device_id, self), data.ptr
+
+    def matcher(self, array: Any) -> Callable[[Any], bool]:
+        kind, (shape, strides, dtype, device, _) = type(array), self.read(array)[0]
+        return lambda other: (
+            type(other) is kind
+            and other.shape == shape
+            and other.strides == strides
+            and (other.dtype is dtype or other.dtype == dtype)
+            and other.data.device_id == device
+        )
 
     def view(self, array: Any) -> View:
         return _strided_view(array, array.data.device_id, True)
@@ -105,7 +127,7 @@ class _CuPy(Library):
         return self._cupy.ndarray(shape, array.dtype, array.data, in_bytes)
 
     def current_stream(self, device: int) -> int:
-        return self._cupy.cuda.get_current_stream(device).ptr  # type: ignore[no-any-return]
+        return self._current_stream(device).ptr  # type: ignore[no-any-return]
 
     def allocating(self, device: int, stream: Any) -> contextlib.AbstractContextManager[Any]:
         cuda = self._cupy.cuda
@@ -131,12 +153,14 @@ class _Foreign:
 
 class _Torch(Library):
     may_misalign = False
+    address_attribute = "data_ptr()"
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self._grad_enabled = torch.is_grad_enabled
-        # torch.cuda.current_stream() alone costs as much as the rest of a launch.
-        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        if hasattr(torch._C, "_cuda_getCurrentRawStream"):
+            # torch.cuda.current_stream() alone costs more than the rest of a launch.
+            self.current_stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign]
 
     def read(self, array: Any) -> tuple[Any, int]:
         if array.requires_grad and self._grad_enabled():
@@ -181,9 +205,7 @@ class _Torch(Library):
         return bits.numpy().view(getattr(ml_dtypes, name, name))  # type: ignore[no-any-return]
 
     def current_stream(self, device: int) -> int:
-        if self._raw_stream is None:
-            return int(self._torch.cuda.current_stream(device).cuda_stream)
-        return self._raw_stream(device)  # type: ignore[no-any-return]
+        return int(self._torch.cuda.current_stream(device).cuda_stream)
 
     def allocating(self, device: int, stream: Any) -> contextlib.AbstractContextManager[Any]:
         if stream is None:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from mirgen.errors import MirgenError
 from mirgen.language.declaration import Declaration, Settings
 from mirgen.runtime.arrays import NUMPY, Library, device_name, stream_on
 from mirgen.runtime.binding import number_ranges, place_inputs, read_inputs, scalar_slots
+from mirgen.runtime.checks import Checks, element_masks
 from mirgen.runtime.cpu import cpu_backend, run_reference
 from mirgen.runtime.driver import Gpu, gpu
 from mirgen.runtime.execution import Emulator, KernelRunner
 from mirgen.runtime.operands import Operand, describe, leaves_of
-from mirgen.runtime.outputs import Outputs, describe_outs
+from mirgen.runtime.outputs import Assembler, Outputs, describe_outs
 from mirgen.runtime.overlap import guard_overlaps
 from mirgen.runtime.placement import Bindings
 from mirgen.runtime.variant import Variant
@@ -33,6 +35,7 @@ class Call:
         given: Mapping[str, Any],
         out: Any,
         workspace: Any,
+        results: type | None,
     ) -> None:
         slots = itertools.count()
         inputs = read_inputs(declaration, given, slots)
@@ -44,59 +47,57 @@ class Call:
         operands = [
             leaf for one in (*inputs.operands.values(), *outs, scratch) for leaf in leaves_of(one)
         ]
-        self._library, self._device = _home(operands)
-        self._element_masks = [
-            (one.slot, one.view.itemsize - 1, one.name)
-            for one in operands
-            if one.view and one.view.itemsize > 1 and one.library and one.library.may_misalign
-        ]
+        self.library, self.device = _home(operands)
 
         placements = place_inputs(program, inputs)
-        self._ranges = number_ranges(program, inputs, placements, given)
-        outputs = Outputs(inputs.sizing, self._library, self._device, slots, placements)
+        ranges = number_ranges(program, inputs, placements, given)
+        outputs = Outputs(inputs.sizing, self.library, self.device, slots, placements)
         outputs.plan(program, outs)
-        self._allocators = outputs.allocators
-        self.assemblers = outputs.assemblers
-        self._bindings = Bindings(
+        self.allocators = outputs.allocators
+        self.assemble = _assembler(self.keys, outputs.assemblers, results)
+        self.bindings = Bindings(
             placements, scalar_slots(declaration, inputs), inputs.sizing.sizes, outputs.copies
         )
         self._scratch = None if scratch is None else place_workspace(scratch)
         given_slots = {one.slot for one in operands}
-        self._guard = guard_overlaps(self.variant, self._bindings, self._scratch, given_slots)
+        overlaps = guard_overlaps(self.variant, self.bindings, self._scratch, given_slots)
+        self.checks = Checks(ranges, element_masks(operands), overlaps)
         self._first_free_slot = next(slots)
         self._runners: dict[Hashable, KernelRunner] = {}
+        self.shortcut: Callable[..., Any] | None = None
 
     @cached_property
     def workspace(self) -> Workspace:
         """Laid out on first use, since it takes the kernels, which the reference does without."""
         return Workspace(
             self.variant.plan.temporaries,
-            self._bindings.sizes,
+            self.bindings.sizes,
             self._first_free_slot,
-            self._library,
-            self._device,
+            self.library,
+            self.device,
             self._scratch,
         )
 
+    @property
+    def runner(self) -> KernelRunner | None:
+        """The launches that an earlier call has prepared, unless the reference is to run."""
+        if self.device != CPU:
+            return self._runners.get(Gpu.options)
+        return self._runners.get(Emulator.arch) if cpu_backend() == "emulator" else None
+
     def run(self, numbers: list[Any], leaves: list[Any], stream: Any) -> None:
         """Checks what may change between calls, allocates into `leaves`, and launches."""
-        for limits in self._ranges:
-            if not limits.low <= numbers[limits.slot] <= limits.high:
-                raise limits.error(numbers[limits.slot])
-        for slot, mask, name in self._element_masks:
-            if numbers[slot] & mask:
-                raise MirgenError(f"{name} does not start on a multiple of its element size")
-        self._guard.check(numbers)
-        device = self._device
+        self.checks.run(numbers)
+        device = self.device
         if device == CPU:
             self._run_on_cpu(numbers, leaves, stream)
             return
         handle = (
-            self._library.current_stream(device) if stream is None else stream_on(device, stream)
+            self.library.current_stream(device) if stream is None else stream_on(device, stream)
         )
-        runner = self._runners.get(Gpu.options) or self._new_runner(Gpu.options, gpu(device))
-        if self._allocators or self.workspace.size:
-            with self._library.allocating(device, stream):
+        runner = self.runner or self._new_runner(Gpu.options, gpu(device))
+        if self.allocators or self.workspace.size:
+            with self.library.allocating(device, stream):
                 self._allocate_outputs(numbers, leaves)
                 self.workspace.provide(numbers, leaves)
         runner.run(numbers, handle)
@@ -106,27 +107,46 @@ class Call:
             raise MirgenError("stream is for arrays on a GPU, but these are on the CPU")
         self._allocate_outputs(numbers, leaves)
         if cpu_backend() == "emulator":
-            runner = self._runners.get(Emulator.arch) or self._new_runner(Emulator.arch, Emulator())
+            runner = self.runner or self._new_runner(Emulator.arch, Emulator())
             self.workspace.provide(numbers, leaves)
             runner.run(numbers, runner.regions(numbers))
             return
         if self._scratch is not None:
             # It goes unused, but one that is too small should fail here as it would on a GPU.
             self.workspace.provide(numbers, leaves)
-        run_reference(self.variant.program, self._bindings, numbers, leaves)
+        run_reference(self.variant.program, self.bindings, numbers, leaves)
 
     def _new_runner(self, key: Hashable, device: Gpu | Emulator) -> KernelRunner:
-        temporaries = self.workspace.placements
-        bindings = self._bindings.with_placements(temporaries)
-        first_constant = self._first_free_slot + len(temporaries)
-        runner = KernelRunner(device, self.variant, bindings, first_constant)
-        return self._runners.setdefault(key, runner)
+        bindings = self.bindings.with_placements(self.workspace.placements)
+        return self._runners.setdefault(key, KernelRunner(device, self.variant, bindings))
 
     def _allocate_outputs(self, numbers: list[Any], leaves: list[Any]) -> None:
-        for allocate in self._allocators:
+        for allocate in self.allocators:
             array = allocate()
             leaves.append(array)
-            numbers.append(self._library.address(array))
+            numbers.append(self.library.address(array))
+
+
+def _assembler(keys: tuple[str, ...], parts: list[Assembler], results: type | None) -> Assembler:
+    """What makes the call's whole result: one value, a named tuple, or None."""
+    if keys == ("",):
+        return parts[0]
+    if not keys:
+        return lambda leaves, out: None
+    kind, nones = results_type(keys, results), [None] * len(keys)
+    return lambda leaves, out: kind(
+        *[make(leaves, one) for make, one in zip(parts, out or nones, strict=True)]
+    )
+
+
+def results_type(keys: tuple[str, ...], declared: type | None) -> Any:
+    """A generated package's own class for these results, if it has one."""
+    return declared if getattr(declared, "_fields", None) == keys else _named_tuple(keys)
+
+
+@cache
+def _named_tuple(keys: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Results", keys)
 
 
 def _home(operands: Sequence[Operand]) -> tuple[Library, int]:

@@ -15,8 +15,9 @@ import attrs
 from mirgen.codegen.plan import Kernel
 from mirgen.errors import MirgenError
 from mirgen.language.dims import evaluate
+from mirgen.runtime.cpu import cpu_backend
 from mirgen.runtime.driver import Gpu
-from mirgen.runtime.packing import Parameters, Slots
+from mirgen.runtime.packing import Parameters
 from mirgen.runtime.placement import Bindings, Placement
 from mirgen.runtime.targets import Target
 from mirgen.runtime.tensor_maps import encode_for_emulator
@@ -37,6 +38,14 @@ class Emulator:
     @property
     def target(self) -> Target:
         return Target(self.arch // 10)
+
+    @property
+    def options(self) -> tuple[str, int]:
+        """As on a Gpu, prepared launches serve for as long as this stays the same."""
+        return cpu_backend(), self.arch
+
+    def is_current(self) -> bool:
+        return True
 
     def function(self, source: str, entry: str, shared_bytes: int, label: str) -> Any:
         return _emulated(source, entry, self.arch)
@@ -67,19 +76,19 @@ def _emulated(source: str, entry: str, arch: int) -> Any:
 
 
 @attrs.frozen
-class _Launch:
+class Launch:
     parameters: Parameters
     run: Callable[[Any], None]
 
 
 @attrs.frozen
-class _Step:
-    launch: _Launch | None
+class Step:
+    launch: Launch | None
     # The slot and bytes of each buffer to zero first.
     clears: tuple[tuple[int, int], ...]
     # Per slot, the address bits that call for the launch that takes any alignment.
     masks: tuple[tuple[int, int], ...] = ()
-    general: Callable[[], _Launch | None] = lambda: None
+    general: Callable[[], Launch | None] = lambda: None
 
 
 class KernelRunner:
@@ -88,26 +97,23 @@ class KernelRunner:
     # Set by `Launcher.forcing`, to run a schedule on sizes, or a GPU, that it is not chosen for.
     forced_schedule: str | None = None
 
-    def __init__(
-        self, device: Gpu | Emulator, variant: Variant, bindings: Bindings, first_free_slot: int
-    ) -> None:
-        self._device = device
+    def __init__(self, device: Gpu | Emulator, variant: Variant, bindings: Bindings) -> None:
+        self.device = device
         self._variant = variant
         self._bindings = bindings
-        self._slots = Slots(first_free_slot)
         # The argument buffers are shared, and the driver releases the GIL while it reads them.
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         usable = [
             one
             for one in variant.plan.kernels
             if one.runs_on(device.target.capability)
             or (one.schedule == self.forced_schedule and not one.hopper)
         ]
-        self._steps = [
+        self.steps = [
             self._prepare(list(step)) for _, step in groupby(usable, lambda one: one.step)
         ]
 
-    def _prepare(self, kernels: list[Kernel]) -> _Step:
+    def _prepare(self, kernels: list[Kernel]) -> Step:
         placements, sizes = self._bindings.placements, self._bindings.sizes
         fallback = kernels[-1]
         for name in fallback.contiguous:
@@ -118,31 +124,31 @@ class KernelRunner:
         clears = tuple((one.slot, one.array.extent[1]) for one in cleared if one.array.size)
         forced = [one for one in kernels if one.schedule == self.forced_schedule]
         kernel = next(iter(forced or (one for one in kernels if evaluate(one.limit, sizes) >= 0)))
-        # Rarely needed, so it is compiled only then. Its constants take their slots now.
+        # Rarely needed, so it is compiled only then.
         general = cache(self._loader(fallback, fallback.general_entry or fallback.entry))
         wanted = [(placements[name], size) for name, size in kernel.alignments.items()]
         mapped = [placements[str(field.source)] for field in kernel.fields if field.kind == "map"]
         if not all(one.strides_align(size) for one, size in wanted) or not all(
             one.matrices().is_mappable for one in mapped
         ):
-            return _Step(general(), clears)
+            return Step(general(), clears)
         masks = tuple((one.slot, size - 1) for one, size in wanted if size > one.array.itemsize)
-        return _Step(self._loader(kernel, kernel.entry)(), clears, masks, general)
+        return Step(self._loader(kernel, kernel.entry)(), clears, masks, general)
 
-    def _loader(self, kernel: Kernel, entry: str) -> Callable[[], _Launch | None]:
-        device, sizes = self._device, self._bindings.sizes
-        parameters = Parameters(kernel, self._bindings, self._slots, device.tensor_map)
+    def _loader(self, kernel: Kernel, entry: str) -> Callable[[], Launch | None]:
+        device, sizes = self.device, self._bindings.sizes
         grid, shared_bytes = evaluate(kernel.grid, sizes), evaluate(kernel.shared_bytes, sizes)
 
-        def load() -> _Launch | None:
+        def load() -> Launch | None:
             if grid > _MAX_GRID:
                 raise MirgenError(f"needs {grid} blocks, more than a launch can have")
             if grid <= 0:
                 return None
             blocks = min(grid, kernel.blocks_per_sm * device.multiprocessors or grid)
             function = device.function(kernel.source, entry, shared_bytes, self._variant.label)
+            parameters = Parameters(kernel, self._bindings, device.tensor_map)
             run = device.launcher(function, blocks, kernel.block, shared_bytes, parameters.address)
-            return _Launch(parameters, run)
+            return Launch(parameters, run)
 
         return load
 
@@ -156,19 +162,18 @@ class KernelRunner:
             for low, high in [one.view.extent]
         ]
 
-    def run(self, numbers: list[Any], stream: Any) -> None:
-        if isinstance(self._device, Gpu) and not self._device.is_current():
-            with self._device.current():
+    def run(self, numbers: Sequence[Any], stream: Any) -> None:
+        if isinstance(self.device, Gpu) and not self.device.is_current():
+            with self.device.current():
                 self._enqueue(numbers, stream)
         else:
             self._enqueue(numbers, stream)
 
-    def _enqueue(self, numbers: list[Any], stream: Any) -> None:
-        numbers += self._slots.constants
-        with self._lock:
-            for step in self._steps:
+    def _enqueue(self, numbers: Sequence[Any], stream: Any) -> None:
+        with self.lock:
+            for step in self.steps:
                 for slot, size in step.clears:
-                    self._device.clear(numbers[slot], size, stream)
+                    self.device.clear(numbers[slot], size, stream)
                 launch = step.launch
                 for slot, mask in step.masks:
                     if numbers[slot] & mask:
@@ -176,6 +181,9 @@ class KernelRunner:
                 if launch is not None:
                     launch.parameters.fill(numbers)
                     launch.run(stream)
+        self.copy_scales(numbers, stream)
+
+    def copy_scales(self, numbers: Sequence[Any], stream: Any) -> None:
         for target, source in self._bindings.copies:
             self._copy(target, source, numbers, stream)
 
@@ -185,6 +193,6 @@ class KernelRunner:
         address, count = numbers[target.slot], target.array.size
         if source.view is None:
             (word,) = struct.unpack("I", struct.pack("f", numbers[source.slot]))
-            self._device.fill(address, word, count, stream)
+            self.device.fill(address, word, count, stream)
         elif address != numbers[source.slot]:
-            self._device.copy(address, numbers[source.slot], 4 * count, stream)
+            self.device.copy(address, numbers[source.slot], 4 * count, stream)

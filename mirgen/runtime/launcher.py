@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 from mirgen.codegen.plan import Plan
@@ -17,13 +16,33 @@ from mirgen.runtime.call import Call
 from mirgen.runtime.execution import KernelRunner
 from mirgen.runtime.operands import ForeignArrayError, adopted, flatten
 from mirgen.runtime.packing import picker
+from mirgen.runtime.shortcut import MISS, Shortcut, write_shortcut
 from mirgen.runtime.variant import Variant, variant_key
 
 # A server sees every token count in time, so plans are dropped oldest first.
 _MAX_CALLS = 1024
+# Enough for the shapes that one step of a model gives to one operator.
+_MAX_RECENT = 8
 
 # Given as `workspace`, it makes a launcher return the bytes needed, and launch nothing.
 SIZE_QUERY: Any = object()
+
+
+class _Plans(collections.OrderedDict[Hashable, Call]):
+    # The shortcuts of the latest plans, which a call tries before it looks for its own plan.
+    recent: tuple[Shortcut, ...] = ()
+
+    def add(self, key: Hashable, call: Call) -> None:
+        self[key] = call
+        if len(self) > _MAX_CALLS:
+            self.popitem(last=False)
+
+    def favor(self, shortcut: Shortcut) -> None:
+        self.recent = (shortcut, *self.recent[: _MAX_RECENT - 1])
+
+    def clear(self) -> None:
+        super().clear()
+        self.recent = ()
 
 
 class Launcher:
@@ -36,7 +55,7 @@ class Launcher:
         self.declaration = declaration
         self._names = tuple(declaration.signature.parameters)
         # Choices and dims shape the plan by their values; tensors and scalars take slots.
-        takes_slots = [
+        self._takes_slots = takes_slots = [
             isinstance(declaration.parameters.get(name), Tensor | Scalar) for name in self._names
         ]
         self._operands = picker([place for place, takes in enumerate(takes_slots) if takes])
@@ -44,7 +63,7 @@ class Launcher:
         self._stored = stored or {}
         self._results = results
         self._variants: dict[Hashable, Variant] = {}
-        self._calls: collections.OrderedDict[Hashable, Call] = collections.OrderedDict()
+        self._calls = _Plans()
 
     def variant(self, settings: Settings) -> Variant:
         key = variant_key(settings)
@@ -62,7 +81,7 @@ class Launcher:
     def forcing(self, schedule: str | None) -> Iterator[None]:
         """Products take this schedule meanwhile. It is for checks, and not safe among threads."""
         # A planned call holds on to its kernels.
-        planned, self._calls = self._calls, collections.OrderedDict()
+        planned, self._calls = self._calls, _Plans()
         before, KernelRunner.forced_schedule = KernelRunner.forced_schedule, schedule
         try:
             yield
@@ -76,6 +95,10 @@ class Launcher:
         if builder.active.get() is not None:
             return self._call_in_trace(arguments, (out, stream, workspace))
         try:
+            for shortcut in self._calls.recent:
+                result = shortcut(arguments, out, stream, workspace)
+                if result is not MISS:
+                    return result
             if workspace is SIZE_QUERY:
                 return self._plan(self._adopted(arguments), out, None).workspace.size
             return self._launch(arguments, out, stream, workspace)
@@ -114,19 +137,32 @@ class Launcher:
             self._plan(arguments, out, workspace)
             raise
         if call is None:
-            call = self._calls[tuple(key)] = self._plan(arguments, out, workspace)
-            if len(self._calls) > _MAX_CALLS:
-                self._calls.popitem(last=False)
+            call = self._plan(arguments, out, workspace)
+            self._calls.add(tuple(key), call)
+        elif (result := self._repeat(call, arguments, out, stream, workspace)) is not MISS:
+            return result
         call.run(numbers, leaves, stream)
-        if call.keys == ("",):
-            return call.assemblers[0](leaves, out)
-        outs = out or [None] * len(call.keys)
-        results = [make(leaves, one) for make, one in zip(call.assemblers, outs, strict=True)]
-        return self._tuple_type(call.keys)(*results) if results else None
+        return call.assemble(leaves, out)
+
+    def _repeat(
+        self, call: Call, arguments: tuple[Any, ...], out: Any, stream: Any, workspace: Any
+    ) -> Any:
+        """Runs a plan through its shortcut, which is written when the plan is first used again."""
+        shortcut = call.shortcut
+        result = MISS if shortcut is None else shortcut(arguments, out, stream, workspace)
+        # A shortcut may be stricter than its plan: about PyTorch's inference mode, for one.
+        if result is MISS and (runner := call.runner):
+            shortcut = call.shortcut = write_shortcut(
+                call, runner, self._takes_slots, arguments, out, workspace
+            )
+            result = shortcut(arguments, out, stream, workspace)
+        if shortcut is not None and result is not MISS and shortcut not in self._calls.recent:
+            self._calls.favor(shortcut)
+        return result
 
     def _plan(self, arguments: tuple[Any, ...], out: Any, workspace: Any) -> Call:
         given = dict(zip(self._names, arguments, strict=True))
-        return Call(self.declaration, self.variant, given, out, workspace)
+        return Call(self.declaration, self.variant, given, out, workspace, self._results)
 
     def _adopted(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         tensors = self.declaration.tensors
@@ -135,22 +171,12 @@ class Launcher:
             for name, value in zip(self._names, arguments, strict=True)
         )
 
-    def _tuple_type(self, keys: tuple[str, ...]) -> Any:
-        if getattr(self._results, "_fields", None) == keys:
-            return self._results
-        return _named_tuple(keys)
-
     def _call_in_trace(self, arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
         if any(option is not None for option in options):
             raise MirgenError(
                 f"inside a spec, {self.declaration.name} takes no out, stream or workspace"
             )
         return tracing.call(self.declaration, dict(zip(self._names, arguments, strict=True)))
-
-
-@cache
-def _named_tuple(keys: tuple[str, ...]) -> Any:
-    return collections.namedtuple("Results", keys)
 
 
 def workspace_bytes(launcher: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:

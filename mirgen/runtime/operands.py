@@ -58,12 +58,12 @@ def flatten(
         elif value is None or kind is str:
             traits, number = value, 0
         elif isinstance(value, QuantizedTensor):
-            key += value._format, value._layout, value._bank, value._packed_shape
+            key += value._traits
             factor = value._scale_target if is_out else value._global_scale
             flatten((value._data, value._scales, factor), key, numbers, leaves, is_out)
             continue
         elif is_number(value):
-            number = int(value) if is_int(value) else float(value)
+            number = plain_number(value)
             traits = type(number)
         elif hasattr(kind, "__dlpack_device__"):
             raise ForeignArrayError
@@ -72,6 +72,10 @@ def flatten(
         key.append(traits)
         numbers.append(number)
         leaves.append(value)
+
+
+def plain_number(value: Any) -> float:
+    return int(value) if is_int(value) else float(value)
 
 
 def describe(

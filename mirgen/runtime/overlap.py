@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mirgen.errors import MirgenError
 from mirgen.runtime.placement import Bindings, Placement
 from mirgen.runtime.variant import Variant
 
 _MAX_REMEMBERED = 256
+
+
+class Pair(NamedTuple):
+    slot: int
+    other_slot: int
+    # Their spans meet when the distance from the first address to the second is between these.
+    low: int
+    high: int
+    first: Placement
+    second: Placement
 
 
 class OverlapGuard:
@@ -20,19 +30,18 @@ class OverlapGuard:
         may_coincide: Callable[[Placement, Placement], bool],
     ) -> None:
         self._may_coincide = may_coincide
-        # Per pair: the two slots, and the distances between addresses at which their spans meet.
-        self._pairs = []
+        self.pairs: list[Pair] = []
         for place, first in enumerate(written):
             for second in [*written[place + 1 :], *read]:
                 if first.view and second.view and first.view.size and second.view.size:
                     (low, high), (other_low, other_high) = first.view.extent, second.view.extent
                     reach = (low - other_high, high - other_low)
-                    self._pairs.append((first.slot, second.slot, *reach, first, second))
+                    self.pairs.append(Pair(first.slot, second.slot, *reach, first, second))
         # A closer look costs more than a launch, and in-place calls would take one every time.
         self._harmless: set[tuple[int, int, int]] = set()
 
     def check(self, addresses: Sequence[Any]) -> None:
-        for slot, other_slot, low, high, first, second in self._pairs:
+        for slot, other_slot, low, high, first, second in self.pairs:
             distance = addresses[other_slot] - addresses[slot]
             if low < distance < high and (slot, other_slot, distance) not in self._harmless:
                 self._look_closer(first, second, distance)

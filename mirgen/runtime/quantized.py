@@ -35,6 +35,7 @@ class QuantizedTensor(Generic[ArrayT]):
         "_packed_shape",
         "_scale_target",
         "_scales",
+        "_traits",
     )
 
     def __init__(
@@ -57,23 +58,32 @@ class QuantizedTensor(Generic[ArrayT]):
             self._scales: Any = _as_stored("scales", scales, format.scale)
             self._take_global_scale(_checked_global_scale(format, global_scale), borrowed=False)
             self._bank = self._check_shapes()
+            # All that a plan depends on besides the arrays, to be compared in one step.
+            self._traits: tuple[Any, ...] = (format, layout, self._bank, None)
         except MirgenError as error:
             raise MirgenError(f"QuantizedTensor: {error}") from None
 
     @classmethod
     def _trusted(
-        cls, format: Format, data: Any, scales: Any, layout: str, bank: bool
+        cls,
+        format: Format,
+        data: Any,
+        scales: Any,
+        layout: str,
+        bank: bool,
+        packed_shape: tuple[int, int] | None = None,
     ) -> QuantizedTensor[Any]:
         """For arrays that a launcher has made, where the checks would only cost time."""
         tensor = cls.__new__(cls)
         tensor._format, tensor._layout, tensor._bank = format, layout, bank
-        tensor._data, tensor._scales, tensor._packed_shape = data, scales, None
+        tensor._data, tensor._scales, tensor._packed_shape = data, scales, packed_shape
+        tensor._traits = (format, layout, bank, packed_shape)
         return tensor
 
     def _packed(self, data: Any, scales: Any, global_scale: Any) -> QuantizedTensor[Any]:
         """Matrices of this one's rows and columns, in the arrays of the packed layout."""
-        tensor = self._trusted(self._format, data, scales, "packed", bank=data.ndim == 3)
-        tensor._packed_shape = (self.shape[-2], self.shape[-1])
+        matrix = (self.shape[-2], self.shape[-1])
+        tensor = self._trusted(self._format, data, scales, "packed", data.ndim == 3, matrix)
         tensor._take_global_scale(global_scale, borrowed=True)
         return tensor
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-_MAP_BYTES = 128
+MAP_BYTES = 128
 
 
 @attrs.frozen
@@ -51,7 +51,7 @@ def encode_for_gpu(
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return status, b"" if status else ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
+    return status, b"" if status else ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 
 
 def encode_for_emulator(address: int, matrices: Matrices, box: tuple[int, int]) -> bytes:

@@ -35,22 +35,22 @@ class Workspace:
         given: Placement | None,
     ) -> None:
         self.placements: dict[str, Placement] = {}
-        self._offsets: list[int] = []
+        self.offsets: list[int] = []
         end = 0
         for slot, one in enumerate(temporaries, first_slot):
             shape = tuple(evaluate(term, sizes) for term in one.shape)
             dtype, layout = TYPES_BY_NAME[one.dtype], layout_of(one.addressing)
             view, elements = fresh_view(shape, dtype, one.addressing, one.bank, device)
             self.placements[one.name] = Placement(one.name, slot, view, shape, layout, one.bank)
-            self._offsets.append(end)
-            end = _aligned(end + elements * view.itemsize)
+            self.offsets.append(end)
+            end = aligned(end + elements * view.itemsize)
         # With room to align a workspace that starts anywhere.
         self.size = end + _ALIGNMENT if temporaries else 0
         if given and given.array.extent[1] < self.size:
             raise MirgenError(f"workspace has {given.array.extent[1]} bytes, but needs {self.size}")
         self._given = given
         self._library = library
-        self._allocate = library.allocator((self.size,), u8, device)
+        self.allocate = library.allocator((self.size,), u8, device)
 
     def provide(self, numbers: list[Any], leaves: list[Any]) -> None:
         """Appends each temporary's address to `numbers`."""
@@ -58,12 +58,12 @@ class Workspace:
             return
         if self._given is None:
             # Held until the launch is queued; the library then reuses it only in stream order.
-            leaves.append(self._allocate())
+            leaves.append(self.allocate())
             start = self._library.address(leaves[-1])
         else:
             start = numbers[self._given.slot]
-        numbers += [_aligned(start) + offset for offset in self._offsets]
+        numbers += [aligned(start) + offset for offset in self.offsets]
 
 
-def _aligned(position: int) -> int:
+def aligned(position: int) -> int:
     return position + -position % _ALIGNMENT
