@@ -55,5 +55,10 @@ def pack_fp4(weight: mg.Value) -> dict[str, mg.Value]:
     scale_row = quad // 8 * 16 + quad % 8 + place // 2 % 2 * 8
     scale_column = place // (64 * blocks) * blocks + place % (2 * blocks) // 4 * 2 + place % 2
     scales = _by_panel(weight.scales, scale_row, scale_column)
-    scales = _packed_e4m3(scales) if weight.dtype == mg.nvfp4 else scales
-    return {"data": data.to(mg.u8), "scales": scales.to(mg.u8)}
+    if weight.dtype == mg.nvfp4:
+        return {"data": data.to(mg.u8), "scales": _packed_e4m3(scales).to(mg.u8)}
+    # A packed e8m0 scale is 2^110 too large, and decodes exactly only within this range.
+    size = mg.abs(weight)
+    inexact = mg.max(~((size == 0) | ((size >= 2.0**-110) & (size <= 2.0**15))))
+    folded = mg.minimum(scales + 110, 254)
+    return {"data": data.to(mg.u8), "scales": folded.to(mg.u8), "inexact": inexact.to(mg.u8)}

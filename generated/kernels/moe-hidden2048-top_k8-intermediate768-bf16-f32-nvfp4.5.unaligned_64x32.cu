@@ -382,11 +382,11 @@ struct Pairs {
 // A word for each step. Each half holds four codes, with their bits placed so that shifts by
 // little, most of them to the left, bring a pair's fields into position.
 struct PackedFp4Codes {
-  static constexpr int ROW_BYTES = 32;
+  static constexpr int ROW_BYTES = 32, PITCH = 32;
   static constexpr bool IS_FP4 = true, PERMUTES_X = false;
   Vector<u8, 16> own;
 
-  __device__ void read(const u8* unit) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
+  __device__ void read(const u8* unit, int) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     const u32 word = own.words[step];
@@ -409,7 +409,6 @@ __device__ inline void permute_like_stored(const u8* piece, u32 (&pairs)[4]) {
 // decodes a pair. The sums then lack a factor of 128.
 struct E4m3Scales {
   static constexpr int BLOCKS = 4;
-  static constexpr float GAIN = 128;
   template <class T>
   static constexpr bool AFTER_PRODUCT = false;
 
@@ -434,7 +433,7 @@ struct E4m3Scales {
 template <class T, class Codes, class Scales, bool IS_PACKED>
 struct Weights {
   static constexpr bool PACKED = IS_PACKED;
-  static constexpr int ROW_BYTES = Codes::ROW_BYTES, BLOCKS = Scales::BLOCKS;
+  static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
   // A unit in shared memory. Scales as stored are too narrow and too unaligned to be copied there.
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
   static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
@@ -445,20 +444,22 @@ struct Weights {
   Codes codes;
   u32 scales[OWN_BLOCKS];
 
-  // `stored` holds block lane % BLOCKS of both rows, for weights that are not packed.
-  __device__ void read(const u8* unit_codes, const u8* unit_scales, const u32 (&stored)[2]) {
-    codes.read(unit_codes);
+  // For weights that are not packed, `own` is the pair of scales of block lane % BLOCKS.
+  __device__ void read(const u8* rows, int byte, const u8* unit_scales, u32 own) {
+    codes.read(rows, byte);
     if constexpr (PACKED) {
       const auto bytes = load<2 * BLOCKS, true>(unit_scales + threadIdx.x % 128 / 4 * 2 * BLOCKS);
       UNROLL for (int block = 0; block < BLOCKS; ++block) {
         scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
       }
     } else if constexpr (LOADS_SCALES) {
-      const u32 own = Scales::template from_stored<T>(stored[0], stored[1]);
       UNROLL for (int half = 0; half < 2; ++half) {
         scales[half] = __shfl_sync(0xFFFFFFFF, own, BLOCKS == 2 ? half : 2 * half + threadIdx.x / 2 % 2, 4);
       }
     }
+  }
+  __device__ static u32 scale_pair(const u32 (&stored)[2]) {
+    return Scales::template from_stored<T>(stored[0], stored[1]);
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
@@ -627,8 +628,8 @@ constexpr int PRODUCTS = 1, DEPTH = 1, SLOTS = PRODUCTS * DEPTH;
 constexpr int JOBS = 1;
 constexpr int STAGES = 2, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 7168;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
-// The epilogue takes WIDTH neighbouring columns of one token, out of BATCH tokens at a time.
-constexpr int WIDTH = 8, BATCH = 16;
+// The epilogue takes BATCH tokens at a time. A thread has WIDTH neighbouring columns of ITEMS of them.
+constexpr int BATCH = 16, WIDTH = 8, ITEMS = 1;
 
 struct Arguments {
   Matrices down_data_rows;
@@ -699,27 +700,6 @@ struct Pass0 {
   }
 };
 
-__device__ inline void epilogue(const Arguments& args, const Tile& tile, i64 row, int chunk,
-    const float (&products)[PRODUCTS][WIDTH]) {
-  const int* sort_chunks_assignments_row =
-      args.sort_chunks_assignments + row * args.sort_chunks_assignments_stride0;
-  const Vector<int, 1> assignments = load<1, ALIGNED>(sort_chunks_assignments_row);
-  const i64 id = checked_id(assignments[0], 8 * args.tokens);
-  const i64 place = id / 8;
-  bf16* project_live_rows_row =
-      args.project_live_rows + args.project_live_rows_stride0.offset<ALIGNED>(place);
-  const i64 place_2 = id % 8;
-  const int entry = max(place_2, 0LL);
-  const i64 id_2 = checked_id(i64(tile.matrix), args.experts);
-  const float down_global_scale = id_2 >= 0 ? args.down_global_scale[id_2] : 0;
-
-  // y = mg.matmul(rows, bank, groups)
-  float y[8];
-  UNROLL for (int i = 0; i < 8; ++i) y[i] = (products[0][i] * 128.0f) * down_global_scale;
-  if (id >= 0) store<ALIGNED>(project_live_rows_row + entry * args.project_live_rows_stride1 + chunk
-      * 8, pack<bf16>(y));
-}
-
 // The shuffle tells the compiler that a warp agrees, so it keeps addresses in uniform registers.
 __device__ inline u32 warpgroup() { return __shfl_sync(0xFFFFFFFF, threadIdx.x / 128, 0); }
 __device__ inline int team() { return threadIdx.x / TEAM_THREADS; }
@@ -738,12 +718,15 @@ struct Stage {
   using Unit = typename Pass::Unit;
   static constexpr int PANELS = TEAMS * Pass::OWN_SLOTS;
   static constexpr int COUNT = (Pass::K_UNITS + STAGE_UNITS - 1) / STAGE_UNITS;
+  static constexpr int SHARED_ROW = Unit::PITCH / Unit::ROW_BYTES;
   u8* start;
 
   __device__ u8* x(int unit) const { return start + unit * TOKENS * 128; }
-  __device__ u8* codes(int panel, int unit) const {
-    return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit) * Unit::CODE_BYTES;
+  // The rows that hold a unit, and its first byte in each.
+  __device__ u8* codes(int panel, u32 unit) const {
+    return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit - unit % SHARED_ROW) * Unit::CODE_BYTES;
   }
+  __device__ static int byte(u32 unit) { return unit % SHARED_ROW * Unit::ROW_BYTES; }
   __device__ u8* scales(int panel, int unit) const {
     return codes(PANELS, 0) + (panel * STAGE_UNITS + unit) * Unit::SCALE_BYTES;
   }
@@ -761,7 +744,7 @@ struct UnitReader {
   using Unit = typename Pass::Unit;
   static constexpr int OWN = Pass::OWN_SLOTS;
   ScaleReader<Unit::BLOCKS, Pass::K * Unit::BLOCKS / 64> readers[OWN];
-  u32 stored[UNITS][OWN][2];
+  u32 stored[UNITS][OWN][2], pairs[UNITS][OWN];
 
   __device__ void open(const Arguments& args, const Tile& tile) {
     if constexpr (Unit::LOADS_SCALES) {
@@ -774,54 +757,95 @@ struct UnitReader {
       }
     }
   }
-  // This warpgroup's unit `i` of the stage that begins at `first_unit`.
-  __device__ void read(Stage<Pass> stage, int first_unit, int i, Unit (&units)[OWN]) {
+  // Once at the start of each stage, so that the next one's loads have all of this one to land.
+  __device__ void begin_stage(int number) {
+    if constexpr (Unit::LOADS_SCALES) {
+      UNROLL for (int j = 0; j < UNITS * OWN; ++j) {
+        const int i = j / OWN, slot = j % OWN;
+        pairs[i][slot] = Unit::scale_pair(stored[i][slot]);
+        readers[slot].read((number + 1) * STAGE_UNITS + turn() * UNITS + i, stored[i][slot]);
+      }
+    }
+  }
+  __device__ void read(Stage<Pass> stage, int i, Unit (&units)[OWN]) const {
     const int unit = turn() * UNITS + i;
     UNROLL for (int slot = 0; slot < OWN; ++slot) {
       const int panel = team() * OWN + slot;
-      units[slot].read(stage.codes(panel, unit), stage.scales(panel, unit), stored[i][slot]);
-      if constexpr (Unit::LOADS_SCALES) readers[slot].read(first_unit + STAGE_UNITS + unit, stored[i][slot]);
+      units[slot].read(stage.codes(panel, unit), stage.byte(unit), stage.scales(panel, unit),
+                       pairs[i][slot]);
     }
   }
 };
 
-// Passes a team's sums through shared memory, which adds its warpgroups' parts in a fixed order
-// and leaves neighbouring columns in one thread. A gap of 4 after each token avoids bank conflicts.
+// Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
+// a fixed order and leaves neighbouring columns in one thread.
+struct Batch {
+  static constexpr u32 CHUNKS = DEPTH * 64 / WIDTH;
+  // A gap of 4 after each token avoids bank conflicts.
+  float (&staged)[SPLIT][SLOTS][BATCH][68];
+  const float (&sums)[SLOTS][TOKENS / 2];
+  int first_token;
+
+  __device__ static int column() { return threadIdx.x % CHUNKS * WIDTH; }
+  __device__ static int token(int item) { return (threadIdx.x % TEAM_THREADS + item * TEAM_THREADS) / CHUNKS; }
+
+  __device__ void fetch(float (&products)[ITEMS][PRODUCTS][WIDTH]) const {
+    sync_own_team();
+    UNROLL for (int first = 0; first < TOKENS; first += BATCH) {
+      if (first != first_token) continue;
+      UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
+        const int slot = j / (BATCH / 2), i = j % (BATCH / 2);
+        const int own_token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        staged[turn()][slot][own_token][panel_row() + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
+      }
+    }
+    sync_own_team();
+    UNROLL for (int j = 0; j < ITEMS * PRODUCTS * SPLIT; ++j) {
+      const int item = j / SPLIT / PRODUCTS, product = j / SPLIT % PRODUCTS, part = j % SPLIT;
+      const float* own = staged[part][product * DEPTH + column() / 64][min(token(item), BATCH - 1)];
+      const Vector<float, WIDTH> partial = load<WIDTH, true>(own + column() % 64);
+      UNROLL for (int i = 0; i < WIDTH; ++i) {
+        products[item][product][i] = part ? products[item][product][i] + partial[i] : partial[i];
+      }
+    }
+  }
+};
+
+// Items past an edge repeat the last row or chunk, and store nothing.
+__device__ inline void epilogue(const Arguments& args, const Tile& tile, const Batch& batch) {
+  const int chunks = columns(args) / WIDTH, tokens = min(tile.rows - batch.first_token, BATCH);
+  const int own_chunk = ((tile.first_panel + team() * DEPTH) * 64 + batch.column()) / WIDTH;
+  const int chunk = min(own_chunk, chunks - 1), first_row = tile.first_row + batch.first_token;
+  float products[ITEMS][PRODUCTS][WIDTH];
+  const i64 own_row = first_row + min(batch.token(0), tokens - 1);
+  const int* sort_chunks_assignments_row =
+      args.sort_chunks_assignments + own_row * args.sort_chunks_assignments_stride0;
+  const Vector<int, 1> assignments = load<1, ALIGNED>(sort_chunks_assignments_row);
+  const i64 id = checked_id(i64(tile.matrix), args.experts);
+  const float down_global_scale = id >= 0 ? args.down_global_scale[id] : 0;
+  batch.fetch(products);
+  const bool live = own_chunk < chunks && batch.token(0) < tokens;
+  const i64 id_2 = checked_id(assignments[0], 8 * args.tokens);
+  const i64 place = id_2 / 8;
+  bf16* project_live_rows_row =
+      args.project_live_rows + args.project_live_rows_stride0.offset<ALIGNED>(place);
+  const i64 place_2 = id_2 % 8;
+  const int entry = max(place_2, 0LL);
+
+  // y = mg.matmul(rows, bank, groups)
+  float y[8];
+  UNROLL for (int i = 0; i < 8; ++i) y[i] = (products[0][0][i] * 128.0f) * down_global_scale;
+  if (live && id_2 >=
+      0) store<ALIGNED>(project_live_rows_row + entry * args.project_live_rows_stride1 + chunk * 8,
+      pack<bf16>(y));
+}
+
 template <auto EPILOGUE>
 __device__ inline void finish(const Arguments& args, const Tile& tile, u8* shared,
                               const float (&sums)[SLOTS][TOKENS / 2]) {
-  auto staged = reinterpret_cast<float (*)[SPLIT][SLOTS][BATCH][68]>(shared)[team()];
+  auto& staged = reinterpret_cast<float (*)[SPLIT][SLOTS][BATCH][68]>(shared)[team()];
 #pragma unroll 1
-  for (int first = 0; first < tile.rows; first += BATCH) {
-    sync_own_team();
-    UNROLL for (int batch = 0; batch < TOKENS / BATCH; ++batch) {
-      if (batch * BATCH != first) continue;
-      UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
-        UNROLL for (int i = 0; i < BATCH / 2; ++i) {
-          const int token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-          staged[turn()][slot][token][panel_row() + i / 2 % 2 * 8] = sums[slot][batch * BATCH / 2 + i];
-        }
-      }
-    }
-    sync_own_team();
-    constexpr int CHUNKS = DEPTH * 64 / WIDTH;
-    const int items = min(BATCH, tile.rows - first) * CHUNKS;
-    for (int item = threadIdx.x % TEAM_THREADS; item < items; item += TEAM_THREADS) {
-      const int token = u32(item) / CHUNKS, column = u32(item) % CHUNKS * WIDTH;
-      const int chunk = ((tile.first_panel + team() * DEPTH) * 64 + column) / WIDTH;
-      float products[PRODUCTS][WIDTH] = {};
-      UNROLL for (int product = 0; product < PRODUCTS; ++product) {
-        UNROLL for (int part = 0; part < SPLIT; ++part) {
-          const float* start = &staged[part][product * DEPTH + column / 64][token][column % 64];
-          const Vector<float, WIDTH> partial = load<WIDTH, true>(start);
-          UNROLL for (int i = 0; i < WIDTH; ++i) {
-            products[product][i] = part ? products[product][i] + partial[i] : partial[i];
-          }
-        }
-      }
-      if (chunk < columns(args) / WIDTH) EPILOGUE(args, tile, tile.first_row + first + token, chunk, products);
-    }
-  }
+  for (int first = 0; first < tile.rows; first += BATCH) EPILOGUE(args, tile, {staged, sums, first});
 }
 
 template <class Pass>
@@ -846,10 +870,10 @@ __device__ inline void copy_weights(const Arguments& args, const Tile& tile, Sta
                               Pass::K_UNITS * Unit::SCALE_BYTES - at);
         }
       } else {
-        constexpr u32 BYTES = Unit::ROW_BYTES, SPAN = STAGE_UNITS * BYTES;
+        constexpr u32 BYTES = Unit::ROW_BYTES, PITCH = Unit::PITCH, SPAN = STAGE_UNITS * BYTES;
         const int row = byte / SPAN, at = first_unit * BYTES + byte % SPAN;
         const int source_row = min(source * 64 + row, columns(args) - 1);
-        u8* target = stage.codes(panel, byte % SPAN / BYTES) + swizzled<BYTES>(row, byte % BYTES);
+        u8* target = stage.codes(panel, byte % SPAN / BYTES) + swizzled<PITCH>(row, byte % PITCH);
         copy_piece<ALIGNED>(target, codes.row(tile.matrix, source_row) + at,
                             int(i64(Pass::K) * BYTES / 64) - at);
       }
@@ -912,10 +936,11 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
     }
     commit_copies();
     if (number < 0) continue;
+    reader.begin_stage(number);
     UNROLL for (int i = 0; i < UNITS; ++i) {
       if (!Stage<Pass>::exists(number * STAGE_UNITS + turn() * UNITS + i)) break;
       typename Pass::Unit units[Pass::OWN_SLOTS];
-      reader.read(stage(number), number * STAGE_UNITS, i, units);
+      reader.read(stage(number), i, units);
       multiply<Pass>(units, stage(number).x(turn() * UNITS + i), tile.rows, sums);
     }
   }

@@ -52,9 +52,10 @@ struct Ids {
   Type type;
 
   __device__ i64 operator[](i64 i) const {
-    if (type == I64) return static_cast<const i64*>(data)[i];
-    const int word = static_cast<const int*>(data)[i];
-    return type == I32 ? i64(word) : i64(u32(word));
+    // With no branch, the loads of several ids overlap.
+    const int* words = static_cast<const int*>(data) + (type == I64 ? 2 * i : i);
+    const int low = words[0], high = words[type == I64];
+    return u64(type == I64 ? high : type == I32 ? low >> 31 : 0) << 32 | u32(low);
   }
 };
 

@@ -371,15 +371,16 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
     const i64 scale_2 = id_17 >= 0 ? part_9[0] : 0;
     // bits = scale & 127
     const i64 bits = scale_2 & 127LL;
+    // return mg.where(bits == 127, 255, mg.where(bits >= 8, bits + 120, subnormal))
+    const bool less_equal = 8LL <= bits;
+    const i64 add_4 = i64(u64(bits) + 120LL);
     // shift = mg.where(bits >= 4, 1, mg.where(bits >= 2, 2, 3))
     const i64 shift = (4LL <= bits) ? 1LL : ((2LL <= bits) ? 2LL : 3LL);
     // subnormal = (bits << shift) + (15 - shift) * 8
     const i64 subnormal =
         i64(u64(shift_left(bits, shift)) + i64(u64(i64(u64(15LL) - shift)) * 8LL));
-    // return mg.where(bits == 127, 255, mg.where(bits >= 8, bits + 120, subnormal))
-    const i64 scales =
-        (bits == 127LL) ? 255LL : ((8LL <= bits) ? i64(u64(bits) + 120LL) : subnormal);
-    store<ALIGNED>(out_scales_row + (step_2 * 256 + thread), pack<u8>({i64(u8(scales))}));
+    store<ALIGNED>(out_scales_row + (step_2 * 256 + thread),
+        pack<u8>({i64(u8((bits == 127LL) ? 255LL : (less_equal ? add_4 : subnormal)))}));
   }
 }
 

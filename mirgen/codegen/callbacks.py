@@ -12,7 +12,7 @@ from mirgen.codegen.emit import Emitter
 from mirgen.codegen.fields import Fields
 from mirgen.codegen.index import Index
 from mirgen.codegen.library import helper_names
-from mirgen.codegen.locals import ELEMENT_NUMBER, Formula, Local, Locals, Routine
+from mirgen.codegen.locals import ELEMENT_NUMBER, UNIFORM, Formula, Local, Locals, Routine
 from mirgen.codegen.lowering import Lowering
 from mirgen.codegen.positions import Coordinate, Position
 from mirgen.codegen.row_kernel import RESERVED
@@ -21,7 +21,21 @@ from mirgen.codegen.text import Namer
 from mirgen.language.dims import Size
 from mirgen.language.graph import Buffer, Grouping, Node, Store, reachable
 
-_PARAMETERS = frozenset({"tile", "row", "chunk", "group", "products"})
+# The names that templates/matmul/base.cu.j2 gives these functions.
+_GIVEN = frozenset(
+    [
+        "tile",
+        "row",
+        "group",
+        "batch",
+        "products",
+        "tokens",
+        "first_row",
+        "chunk",
+        "chunks",
+        "own_chunk",
+    ]
+)
 
 
 class Callbacks:
@@ -38,14 +52,16 @@ class Callbacks:
     def group_at(self, grouping: Grouping) -> list[str]:
         lowering = self._start()
         nodes = [grouping.offsets, grouping.rows, grouping.indices]
-        position = Position.of([_parameter(lowering, "group", nodes[0].shape[0])], nodes[0].shape)
+        position = Position.of(
+            [_coordinate(lowering.locals.new("group", "int"), nodes[0].shape[0])], nodes[0].shape
+        )
         members = ", ".join(f"int({lowering.fragment(node, position, 1)})" for node in nodes)
-        return self._finish(lowering, nodes, [f"return {{{members}}};"])
+        return _returning(lowering, nodes, f"{{{members}}}")
 
     def x_row(self, x: Node) -> list[str]:
         """The address of a row, or null for a bad id."""
         lowering = self._start()
-        row = _parameter(lowering, "row", x.shape[0])
+        row = _coordinate(lowering.locals.new("row", "i64"), x.shape[0])
         table, roots, condition = x, [], ""
         if x.op == "gather":
             table, ids = x.inputs
@@ -58,18 +74,23 @@ class Callbacks:
         pointer = lowering.addresses.pointer(
             table.detail, Position.of([row, Index()], table.shape), 8
         )
-        return self._finish(lowering, roots, [f"return {condition}{pointer};"])
+        return _returning(lowering, roots, condition + pointer)
 
-    def epilogue(self, stores: Sequence[Store], gains: Mapping[Node, int], width: int) -> list[str]:
+    def epilogue(
+        self, stores: Sequence[Store], gains: Mapping[Node, int], width: int, items: int
+    ) -> list[str]:
         """`gains` has the products in order, each with the factor that its sums still lack."""
         lowering = self._start()
-        first = next(iter(gains))
-        column = _parameter(lowering, "chunk", first.shape[1], width)
-        position = Position.of([_parameter(lowering, "row", first.shape[0]), column], first.shape)
+        locals, first = lowering.locals, next(iter(gains))
+        loop = locals.loop("item", items, unrolled=True) if items > 1 else None
+        item, spread = loop or 0, loop.spread if loop else UNIFORM
+        code = f"first_row + min(batch.token({item}), tokens - 1)"
+        row = _coordinate(locals.scalar("own_row", "i64", code, spread), first.shape[0])
+        column = _coordinate(locals.new("chunk", "int"), first.shape[1], width)
         element = ELEMENT_NUMBER if width > 1 else 0
         known = {
             node: Formula(
-                f"products[{number}][{element}]" + f" * {gain}.0f" * (gain > 1), gain == 1
+                f"products[{item}][{number}][{element}]" + f" * {gain}.0f" * (gain > 1), gain == 1
             )
             for number, (node, gain) in enumerate(gains.items())
         }
@@ -79,11 +100,19 @@ class Callbacks:
             known[grouping.member] = Formula("true")
         # A tile holds only rows that are in its group.
         stores = [attrs.evolve(store, mask=None) for store in stores]
+        position = Position.of([row, column], first.shape)
         statements = [store_statement(lowering, store, position, width) for store in stores]
-        roots = [node for store in stores for node in store.roots]
-        return self._finish(
-            lowering, roots, [guarded(one.conditions, one.code) for one in statements], known
+        _lower(lowering, [node for store in stores for node in store.roots], known)
+        live = locals.scalar(
+            "live", "bool", f"own_chunk < chunks && batch.token({item}) < tokens", spread
         )
+        body = tuple(guarded([live, *one.conditions], one.code) for one in statements)
+        fetch = _routine(locals, Routine(head=("batch.fetch(products);",)))
+        result = _routine(locals, Routine(variable=loop, body=body))
+        emitter = _emitter(locals, [fetch, result])
+        loads = [local for local in emitter.order if local.words]
+        early = emitter.ahead(loads, "Loads go first, and land while the sums change hands.")
+        return emitter.lines([*early, fetch, result])
 
     def _start(self) -> Lowering:
         locals = Locals()
@@ -91,30 +120,36 @@ class Callbacks:
         addresses.alignments = self.alignments
         return Lowering(locals, self._fields, addresses, self._names)
 
-    def _finish(
-        self,
-        lowering: Lowering,
-        roots: Sequence[Node],
-        statements: Sequence[str],
-        known: Mapping[Node, Formula] | None = None,
-    ) -> list[str]:
-        known = known or {}
-        for node in reversed(reachable(roots, known)):
-            fragments = lowering.take(node)
-            if node not in known:
-                lowering.define(node, fragments)
-            for local in fragments.values() if node in known else ():
+
+def _returning(lowering: Lowering, roots: Sequence[Node], code: str) -> list[str]:
+    _lower(lowering, roots, {})
+    result = _routine(lowering.locals, Routine(body=(f"return {code};",)))
+    return _emitter(lowering.locals, [result]).lines([result])
+
+
+def _lower(lowering: Lowering, roots: Sequence[Node], known: Mapping[Node, Formula]) -> None:
+    for node in reversed(reachable(roots, known)):
+        fragments = lowering.take(node)
+        if node in known:
+            for local in fragments.values():
                 local.definition = known[node]
-        lowering.finish()
-        result = lowering.locals.new("", "")
-        result.definition = Routine(body=tuple(statements))
-        namer = Namer(RESERVED | _PARAMETERS | helper_names())
-        return Emitter(lowering.locals, [result], namer).lines([result])
+        else:
+            lowering.define(node, fragments)
+    lowering.finish()
 
 
-def _parameter(lowering: Lowering, name: str, size: Size, width: int = 1) -> Coordinate:
-    """The function's own parameter, which counts runs of `width` along an axis of this size."""
-    local: Local = lowering.locals.new(name, "i64")
+def _routine(locals: Locals, definition: Routine) -> Local:
+    local = locals.new("", "")
+    local.definition = definition
+    return local
+
+
+def _emitter(locals: Locals, results: Sequence[Local]) -> Emitter:
+    return Emitter(locals, results, Namer(RESERVED | _GIVEN | helper_names()))
+
+
+def _coordinate(local: Local, size: Size, width: int = 1) -> Coordinate:
+    """A variable that counts runs of `width` along an axis of this size."""
     if not isinstance(size, int):
         return local
     local.size = size // width

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,13 +17,9 @@ from mirgen.codegen.row_kernel import RESERVED
 from mirgen.codegen.text import identifier
 from mirgen.language.dims import Term, ceil_divide, join, spell, term_of
 from mirgen.language.graph import Node, Program, RowLaunch
-from mirgen.language.types import e2m1, e4m3
+from mirgen.language.types import e4m3, nvfp4
 from mirgen.schedule.products import choose_products
 from mirgen.schedule.tiling import PANEL, Pass, Problem, Tiling
-
-_WIDEST_EPILOGUE = 8
-# What E4m3Scales in templates/device/weights.cuh leaves out of the sums.
-_E4M3_GAIN = 128
 
 
 def write_product_kernels(program: Program, launch: RowLaunch) -> list[Kernel]:
@@ -76,6 +71,13 @@ def _describe(products: Sequence[Node]) -> Pass:
     )
 
 
+def _gain(own: Pass) -> int:
+    """What the scale types of templates/device/weights.cuh leave out of the sums."""
+    if own.block == nvfp4.block:
+        return 2**7
+    return 2**16 if own.packed and not own.scales_sums else 1
+
+
 class _Writer:
     def __init__(
         self,
@@ -91,8 +93,6 @@ class _Writer:
         self._fields = Fields("args.", spanning, RESERVED | helper_names())
         written = frozenset(store.buffer for store in launch.stores)
         self._callbacks = Callbacks(self._fields, written, program.names)
-        columns = problem.columns
-        self._width = math.gcd(columns, _WIDEST_EPILOGUE) if isinstance(columns, int) else 1
 
     def kernel(self) -> Kernel:
         program, declaration = self._program, self._launch.declaration
@@ -121,7 +121,9 @@ class _Writer:
             stage_bytes=tiling.stage_bytes(problem),
             activation=first.inputs[0].dtype,
             products=problem.products,
-            width=self._width,
+            width=problem.width,
+            batch=tiling.batch(problem),
+            items=tiling.items(problem),
             gathers=any(one.gathers for one in problem.passes),
             fields=[text for _, text in declared],
             maps=[f"args.{text.split()[-1]}" for field, text in declared if field.kind == "map"],
@@ -153,14 +155,12 @@ class _Writer:
     def _job(self, number: int, job: Job) -> dict[str, Any]:
         suffix = str(number) if len(self._jobs) > 1 else ""
         passes = list(_passes(job))
-        gains = {
-            one: _E4M3_GAIN if one.detail.format and one.detail.format.scale is e4m3 else 1
-            for one in job.products
-        }
+        gains = {one: _gain(_describe([one])) for one in job.products}
+        width, items = self._problem.width, self._tiling.items(self._problem)
         return {
             "number": number,
             "name": f"epilogue{suffix}",
-            "epilogue": self._callbacks.epilogue(job.stores, gains, self._width),
+            "epilogue": self._callbacks.epilogue(job.stores, gains, width, items),
             "passes": [
                 self._pass(f"Pass{number + place}", job.products.index(products[0]), products)
                 for place, products in enumerate(passes)
@@ -169,14 +169,11 @@ class _Writer:
 
     def _pass(self, name: str, first_product: int, products: Sequence[Node]) -> dict[str, Any]:
         own, x, format = _describe(products), products[0].inputs[0], products[0].detail.format
-        codes, scales = "PlainCodes", "NoScales"
-        if format is not None:
-            codes = (
-                ("PackedFp4Codes" if own.packed else "StoredFp4Codes")
-                if format.element is e2m1
-                else "Fp8Codes"
-            )
-            scales = f"{format.scale.name.capitalize()}Scales"
+        pitch = self._tiling.pitch(own)
+        codes = {16: "PlainCodes", 8: "Fp8Codes", 4: "StoredFp4Codes"}[own.bits] + f"<{pitch}>"
+        scales = f"{format.scale.name.capitalize()}Scales" if format else "NoScales"
+        if own.packed:
+            codes, scales = "PackedFp4Codes", scales.replace("E8m0", "FoldedE8m0")
         by_map = self._tiling.wgmma and not own.gathers
         weights = [self._weights(product, own) for product in products]
         names = " and ".join(
@@ -204,7 +201,7 @@ class _Writer:
         """The C++ type and code of each array of a weight."""
         data = product.inputs[1]
         if self._tiling.wgmma and not own.packed:
-            parts = {"codes": ("const TensorMap&", self._map(data, PANEL, own.row_bytes))}
+            parts = {"codes": ("const TensorMap&", self._map(data, PANEL, self._tiling.pitch(own)))}
         else:
             parts = {"codes": self._matrices(data)}
         if own.packed:

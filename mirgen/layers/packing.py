@@ -17,7 +17,8 @@ def pack(weight: WeightT) -> WeightT:
     """A weight `[N, K]`, or a bank `[matrices, N, K]`, arranged for the fastest products.
 
     FP4 weights are copied into the packed layout, which only matrix products read and which is
-    not meant to be saved. Other weights are copied only if their rows are not aligned.
+    not meant to be saved. Other weights are copied only if their rows are not aligned. So is an MXFP4
+    weight with a NaN, or a value beyond 2^15 or under 2^-110; finding that out waits for the GPU.
     """
     given: Any = weight
     if not isinstance(given, QuantizedTensor):
@@ -29,13 +30,22 @@ def pack(weight: WeightT) -> WeightT:
     given = QuantizedTensor(format, _aligned(given.data), scales, factor, given.layout)
     if format not in (nvfp4, mxfp4) or given.layout == "grouped":
         return given  # type: ignore[no-any-return]
-    if len(given.shape) == 3:
-        packed = ops.pack_fp4(given)
-        return given._packed(packed.data, packed.scales, factor)  # type: ignore[no-any-return]
-    packed = ops.pack_fp4(
-        QuantizedTensor(format, given.data[None], scales[None], None, given.layout)
+    is_bank = len(given.shape) == 3
+    bank = (
+        given
+        if is_bank
+        else QuantizedTensor(format, given.data[None], scales[None], None, given.layout)
     )
-    return given._packed(packed.data[0], packed.scales[0], factor)  # type: ignore[no-any-return]
+    packed: Any = ops.pack_fp4(bank)
+    if format == mxfp4 and _any(packed.inexact):
+        return given  # type: ignore[no-any-return]
+    data, scales = (part if is_bank else part[0] for part in packed[:2])
+    return given._packed(data, scales, factor)  # type: ignore[no-any-return]
+
+
+def _any(flags: Any) -> bool:
+    # CuPy would compile a kernel for this.
+    return bool((flags.get() if hasattr(flags, "get") else flags).any())
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:

@@ -39,6 +39,8 @@ def unpack_scales(packed: np.ndarray, shape: tuple[int, ...], block: int) -> np.
     if block == 16:
         values = (scales.astype(np.uint16) << 7).view(np.float16).astype(np.float32) / 128
         scales = convert(values, e4m3).view(np.uint8)
+    else:
+        scales = scales - np.uint8(110)
     return _cut(scales, shape)
 
 

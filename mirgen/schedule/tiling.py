@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import attrs
 
 from mirgen.language.dims import Term
@@ -51,6 +53,11 @@ class Problem:
     products: int
     passes: tuple[Pass, ...]
 
+    @property
+    def width(self) -> int:
+        """The neighbouring columns that the epilogue takes at once."""
+        return math.gcd(self.columns, 8) if isinstance(self.columns, int) else 1
+
 
 @attrs.frozen
 class Tiling:
@@ -64,8 +71,6 @@ class Tiling:
     blocks_per_sm: int
     aligned: bool = True
     mode: int = 0
-    # The tokens of a second, cheaper product for tiles with few rows; 0 for none.
-    narrow: int = 0
 
     @property
     def name(self) -> str:
@@ -78,17 +83,24 @@ class Tiling:
         return WARPGROUP * (self.teams * self.split + self.wgmma)
 
     @property
-    def moves_registers(self) -> bool:
-        """Whether the copying warpgroup gives registers to two that multiply."""
-        return self.wgmma and self.teams * self.split == 2 and self.blocks_per_sm == 1
+    def registers(self) -> tuple[int, int] | None:
+        """For a copying thread and a multiplying one, where an even share would be too few."""
+        shares = {(2, 1): (72, 216), (3, 1): (56, 152), (1, 2): (56, 200)}
+        key = (self.teams * self.split, self.blocks_per_sm)
+        return shares.get(key) if self.wgmma and self.tokens > 32 else None
 
-    @property
-    def batch(self) -> int:
+    def batch(self, problem: Problem) -> int:
         """The tokens that the epilogue passes through shared memory at a time."""
-        return min(
-            self.tokens,
-            32 if self.split == 1 and self.tokens > 32 and self.tokens % 32 == 0 else 16,
-        )
+        most = 32 if self.split == 1 and self.tokens > 32 else 16
+        return math.gcd(self.tokens, most if problem.width > 2 else 8)
+
+    def items(self, problem: Problem) -> int:
+        chunks = self.batch(problem) * self.depth * PANEL // problem.width
+        return math.ceil(chunks / (WARPGROUP * self.split))
+
+    def pitch(self, own: Pass) -> int:
+        """The bytes of a row of stored weights in shared memory: as many units as fit in 128."""
+        return own.row_bytes * math.gcd(128 // own.row_bytes, self.split * self.units)
 
     def stage_bytes(self, problem: Problem) -> int:
         weights = (
@@ -99,7 +111,7 @@ class Tiling:
 
     def shared_bytes(self, problem: Problem) -> int:
         slots = self.teams * self.split * self.depth * problem.products
-        epilogue = slots * self.batch * _STAGED_ROW_BYTES
+        epilogue = slots * self.batch(problem) * _STAGED_ROW_BYTES
         ring = self.stages * self.stage_bytes(problem)
         # With wgmma, the next tile's copies are under way during the epilogue.
         return ring + epilogue if self.wgmma else max(ring, epilogue)

@@ -63,11 +63,6 @@ __device__ inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
                : "memory");
 }
 
-// `source` and `bytes` are multiples of 16.
-__device__ inline void prefetch_bulk_to_l2(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
-}
-
 __device__ inline void prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" :: "l"(map));
 }

@@ -38,31 +38,35 @@ struct Pairs {
   }
 };
 
-// Weights in the activation type.
+// In shared memory, rows are PITCH bytes long and may hold several units, since TMA takes about
+// four cycles for a row however short it is. `read` is given the rows, and where its unit starts.
+template <int ROW_PITCH>
 struct PlainCodes {
-  static constexpr int ROW_BYTES = 128;
+  static constexpr int ROW_BYTES = 128, PITCH = ROW_PITCH;
   static constexpr bool IS_FP4 = false, PERMUTES_X = false;
-  const u8* unit;
+  const u8* rows;
 
-  __device__ void read(const u8* start) { unit = start; }
+  __device__ void read(const u8* start, int) { rows = start; }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
-    load_matrices(pairs, unit + fragment_row<ROW_BYTES>(step * 32));
+    load_matrices(pairs, rows + fragment_row<PITCH>(step * 32));
   }
 };
 
+template <int ROW_PITCH>
 struct Fp8Codes {
-  static constexpr int ROW_BYTES = 64;
+  static constexpr int ROW_BYTES = 64, PITCH = ROW_PITCH;
   static constexpr bool IS_FP4 = false, PERMUTES_X = false;
-  const u8* unit;
+  const u8* rows;
+  int first_byte;
 
-  __device__ void read(const u8* start) { unit = start; }
+  __device__ void read(const u8* start, int byte) { rows = start, first_byte = byte; }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     UNROLL for (int pair = 0; pair < 4; ++pair) {
-      const int byte = step * 16 + pair / 2 * 8 + threadIdx.x % 4 * 2;
-      const int place = swizzled<ROW_BYTES>(panel_row() + pair % 2 * 8, byte);
-      const u32 codes = *reinterpret_cast<const u16*>(unit + place);
+      const int byte = first_byte + step * 16 + pair / 2 * 8 + threadIdx.x % 4 * 2;
+      const int place = swizzled<PITCH>(panel_row() + pair % 2 * 8, byte);
+      const u32 codes = *reinterpret_cast<const u16*>(rows + place);
       const float values[2] = {e4m3::unpack(codes, 0), e4m3::unpack(codes, 1)};
       pairs[pair] = T::pack(values);
     }
@@ -72,11 +76,11 @@ struct Fp8Codes {
 // A word for each step. Each half holds four codes, with their bits placed so that shifts by
 // little, most of them to the left, bring a pair's fields into position.
 struct PackedFp4Codes {
-  static constexpr int ROW_BYTES = 32;
+  static constexpr int ROW_BYTES = 32, PITCH = 32;
   static constexpr bool IS_FP4 = true, PERMUTES_X = false;
   Vector<u8, 16> own;
 
-  __device__ void read(const u8* unit) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
+  __device__ void read(const u8* unit, int) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     const u32 word = own.words[step];
@@ -89,12 +93,13 @@ struct PackedFp4Codes {
 
 // As stored, a thread takes one word from each 32 columns of a row, and pairs its nibbles p and
 // p + 4. A sum does not care about the order of K, provided that x is permuted to match.
+template <int ROW_PITCH>
 struct StoredFp4Codes {
-  static constexpr int ROW_BYTES = 32;
+  static constexpr int ROW_BYTES = 32, PITCH = ROW_PITCH;
   static constexpr bool IS_FP4 = true, PERMUTES_X = true;
   u32 words[4];
 
-  __device__ void read(const u8* unit) { load_matrices(words, unit + fragment_row<ROW_BYTES>(0)); }
+  __device__ void read(const u8* rows, int byte) { load_matrices(words, rows + fragment_row<PITCH>(byte)); }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     UNROLL for (int pair = 0; pair < 4; ++pair) {
@@ -117,7 +122,6 @@ __device__ inline void permute_like_stored(const u8* piece, u32 (&pairs)[4]) {
 // A packed word holds two blocks' pairs: one in its even bytes, and one in its odd bytes.
 struct NoScales {
   static constexpr int BLOCKS = 0;
-  static constexpr float GAIN = 1;
   template <class T>
   static constexpr bool AFTER_PRODUCT = false;
 };
@@ -126,7 +130,6 @@ struct NoScales {
 // decodes a pair. The sums then lack a factor of 128.
 struct E4m3Scales {
   static constexpr int BLOCKS = 4;
-  static constexpr float GAIN = 128;
   template <class T>
   static constexpr bool AFTER_PRODUCT = false;
 
@@ -148,18 +151,16 @@ struct E4m3Scales {
 };
 
 // Held as bf16. They do not fit in f16, so there they multiply each block's f32 sum instead.
+// Decoding takes two multiplications, which are exact for every scale.
 struct E8m0Scales {
   static constexpr int BLOCKS = 2;
-  static constexpr float GAIN = 1;
   template <class T>
   static constexpr bool AFTER_PRODUCT = !Pairs<T>::IS_BF16;
 
   template <class T>
-  __device__ static u32 from_stored(u32 upper, u32 lower) { return from_packed<T>(upper | lower << 16, 0); }
-  template <class T>
-  __device__ static u32 from_packed(u32 bytes, int odd) {
+  __device__ static u32 from_stored(u32 upper, u32 lower) {
     // Byte 0 is a subnormal. Byte 255 reads as infinity, and infinity times 0 is NaN.
-    const u32 powers = max_bf16x2((odd ? bytes >> 1 : bytes << 7) & 0x7F807F80, 0x00400040);
+    const u32 powers = max_bf16x2((upper | lower << 16) << 7, 0x00400040);
     return fma_bf16x2(powers, 0, powers);
   }
   template <class T, bool IS_FP4>
@@ -169,11 +170,29 @@ struct E8m0Scales {
   }
 };
 
+// Packed times 2^110, so that one multiplication decodes a bf16 pair. The sums then lack 2^16.
+// Weights for which that would not be exact are not packed.
+struct FoldedE8m0Scales {
+  static constexpr int BLOCKS = 2;
+  template <class T>
+  static constexpr bool AFTER_PRODUCT = !Pairs<T>::IS_BF16;
+
+  template <class T>
+  __device__ static u32 from_packed(u32 bytes, int odd) {
+    const u32 powers = (odd ? bytes >> 1 : bytes << 7) & 0x7F807F80;
+    return AFTER_PRODUCT<T> ? powers - 110 * 0x00800080 : powers;
+  }
+  template <class T, bool IS_FP4>
+  __device__ static u32 apply(u32 pair, u32 scale) {
+    return Pairs<T>::multiply(pair, AFTER_PRODUCT<T> ? Pairs<T>::FP4_FACTOR : scale);
+  }
+};
+
 // One thread's share of a unit.
 template <class T, class Codes, class Scales, bool IS_PACKED>
 struct Weights {
   static constexpr bool PACKED = IS_PACKED;
-  static constexpr int ROW_BYTES = Codes::ROW_BYTES, BLOCKS = Scales::BLOCKS;
+  static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
   // A unit in shared memory. Scales as stored are too narrow and too unaligned to be copied there.
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
   static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
@@ -184,20 +203,22 @@ struct Weights {
   Codes codes;
   u32 scales[OWN_BLOCKS];
 
-  // `stored` holds block lane % BLOCKS of both rows, for weights that are not packed.
-  __device__ void read(const u8* unit_codes, const u8* unit_scales, const u32 (&stored)[2]) {
-    codes.read(unit_codes);
+  // For weights that are not packed, `own` is the pair of scales of block lane % BLOCKS.
+  __device__ void read(const u8* rows, int byte, const u8* unit_scales, u32 own) {
+    codes.read(rows, byte);
     if constexpr (PACKED) {
       const auto bytes = load<2 * BLOCKS, true>(unit_scales + threadIdx.x % 128 / 4 * 2 * BLOCKS);
       UNROLL for (int block = 0; block < BLOCKS; ++block) {
         scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
       }
     } else if constexpr (LOADS_SCALES) {
-      const u32 own = Scales::template from_stored<T>(stored[0], stored[1]);
       UNROLL for (int half = 0; half < 2; ++half) {
         scales[half] = __shfl_sync(0xFFFFFFFF, own, BLOCKS == 2 ? half : 2 * half + threadIdx.x / 2 % 2, 4);
       }
     }
+  }
+  __device__ static u32 scale_pair(const u32 (&stored)[2]) {
+    return Scales::template from_stored<T>(stored[0], stored[1]);
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);

@@ -55,9 +55,7 @@ template <int PENDING> void wgmma_wait() {
 inline void fence_async_proxy() {}
 inline void wgmma_fence() {}
 template <class T> void pin(T&) {}
-inline void prefetch_bulk_to_l2(const void*, int) {}
 inline void prefetch_map(const TensorMap*) {}
-inline void __nanosleep(unsigned) {}
 
 inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
   const auto rows = mirgen_emulator::warp_exchange("stmatrix", ~0u, row);
