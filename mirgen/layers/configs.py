@@ -37,6 +37,9 @@ class ModelConfig:
     head_dim: int | None
     experts: int | None
     top_k: int | None
+    router_score: str
+    router_groups: int
+    router_top_groups: int
     activation_name: str
     # None where mirgen has no such activation.
     activation: SwiGLU | GeGLU | None
@@ -93,6 +96,7 @@ def _describe(settings: Settings, method: str | None, format: mg.Format | None) 
         raise mg.MirgenError("has experts, but no moe_intermediate_size or intermediate_size")
     if experts and not (top_k and top_k <= experts):
         raise mg.MirgenError(f"num_experts_per_tok must be from 1 to {experts}, not {top_k}")
+    groups = _size(settings, "n_group")
     shared = _size(settings, "shared_expert_intermediate_size", "shared_intermediate_size")
     shared_count = _size(settings, "n_shared_experts", "num_shared_experts")
     heads = _size(settings, "num_attention_heads", "n_head", "n_heads")
@@ -112,8 +116,11 @@ def _describe(settings: Settings, method: str | None, format: mg.Format | None) 
         head_dim=_size(settings, "head_dim") or (heads and hidden // heads),
         experts=experts,
         top_k=experts and top_k,
+        router_score=_word(settings, "scoring_func") or ("sigmoid" if groups else "softmax"),
+        router_groups=groups or 1,
+        router_top_groups=_size(settings, "topk_group") or groups or 1,
         activation_name=activation or "silu",
-        activation=gated_activation(activation or "silu", settings),
+        activation=_gated_activation(activation or "silu", settings),
         attention_bias=attention_bias,
         mlp_bias=bool(_get(settings, bool, "mlp_bias")),
         expert_bias=model_type == "gpt_oss",
@@ -123,10 +130,9 @@ def _describe(settings: Settings, method: str | None, format: mg.Format | None) 
     )
 
 
-def gated_activation(name: str, settings: Settings) -> SwiGLU | GeGLU | None:
+def _gated_activation(name: str, settings: Settings) -> SwiGLU | GeGLU | None:
     if settings.get("model_type") == "gpt_oss":
-        limit = settings.get("swiglu_limit")
-        return SwiGLU(1.702, 7 if limit is None else limit, 1)
+        return SwiGLU(settings.get("swiglu_alpha") or 1.702, settings.get("swiglu_limit") or 7, 1)
     if name.lower() in ("silu", "swish"):
         return SwiGLU(limit=settings.get("swiglu_limit") or None)
     return GeGLU() if name.lower() in ("gelu_pytorch_tanh", "gelu_new", "gelu_fast") else None
