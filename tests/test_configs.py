@@ -24,6 +24,11 @@ def test_files_saved_on_windows(tmp_path, encoding):
     assert (config.method, config.format) == ("modelopt", mg.nvfp4)
 
 
+def test_values_typed_by_hand(tmp_path):
+    config = read(tmp_path, {"hidden_size": "64", "head_dim": 8.0, "hidden_act": " SiLU "})
+    assert (config.hidden_size, config.head_dim, config.activation) == (64, 8, SwiGLU())
+
+
 def test_a_nested_text_config(tmp_path):
     text = DENSE | {"hidden_activation": "gelu_pytorch_tanh", "dtype": None}
     outer = {"hidden_size": 8, "dtype": "float16", "quantization": {"mode": "mxfp8"}}
@@ -80,7 +85,9 @@ def test_an_unsupported_method_is_named(tmp_path, stated, name):
         ("", "is not valid JSON"),
         ("[]", "must hold a JSON object"),
         ("{}", "has no hidden_size"),
-        ('{"hidden_size": "64"}', "hidden_size must be a whole number, not '64'"),
+        ('{"hidden_size": 6.4}', "hidden_size must be a whole number, not 6.4"),
+        ('{"hidden_size": "n/a"}', "hidden_size must be a positive number, not 'n/a'"),
+        ('{"hidden_size": 8, "swiglu_limit": NaN}', "swiglu_limit must be a positive number"),
         ('{"text_config": 3}', "text_config must be an object"),
         ('{"dim": 8, "ffn_dim": 8, "num_experts": 2}', "num_experts_per_tok must be from 1 to 2"),
     ],

@@ -1,5 +1,6 @@
 """Reads a model's `config.json`, under each family's own key names."""
 
+import contextlib
 import json
 import math
 import os
@@ -82,7 +83,7 @@ def read_json(file: Path) -> Settings:
 
 
 def _describe(settings: Settings, method: str | None, format: mg.Format | None) -> ModelConfig:
-    model_type = _get(settings, str, "model_type")
+    model_type = _word(settings, "model_type") or None
     hidden = _size(settings, "hidden_size", "d_model", "n_embd", "dim")
     if hidden is None:
         raise mg.MirgenError("has no hidden_size")
@@ -100,7 +101,7 @@ def _describe(settings: Settings, method: str | None, format: mg.Format | None) 
     shared = _size(settings, "shared_expert_intermediate_size", "shared_intermediate_size")
     shared_count = _size(settings, "n_shared_experts", "num_shared_experts")
     heads = _size(settings, "num_attention_heads", "n_head", "n_heads")
-    activation = _get(settings, str, "hidden_activation", "hidden_act", "activation_function")
+    activation = _word(settings, "hidden_activation", "hidden_act", "activation_function") or "silu"
     attention_bias = _get(settings, bool, "attention_bias", "qkv_bias")
     if attention_bias is None:
         attention_bias = model_type in ("gpt_oss", "qwen2", "qwen2_moe")
@@ -119,8 +120,8 @@ def _describe(settings: Settings, method: str | None, format: mg.Format | None) 
         router_score=_word(settings, "scoring_func") or ("sigmoid" if groups else "softmax"),
         router_groups=groups or 1,
         router_top_groups=_size(settings, "topk_group") or groups or 1,
-        activation_name=activation or "silu",
-        activation=_gated_activation(activation or "silu", settings),
+        activation_name=activation,
+        activation=_gated_activation(activation, model_type, settings),
         attention_bias=attention_bias,
         mlp_bias=bool(_get(settings, bool, "mlp_bias")),
         expert_bias=model_type == "gpt_oss",
@@ -130,12 +131,15 @@ def _describe(settings: Settings, method: str | None, format: mg.Format | None) 
     )
 
 
-def _gated_activation(name: str, settings: Settings) -> SwiGLU | GeGLU | None:
-    if settings.get("model_type") == "gpt_oss":
-        return SwiGLU(settings.get("swiglu_alpha") or 1.702, settings.get("swiglu_limit") or 7, 1)
-    if name.lower() in ("silu", "swish"):
-        return SwiGLU(limit=settings.get("swiglu_limit") or None)
-    return GeGLU() if name.lower() in ("gelu_pytorch_tanh", "gelu_new", "gelu_fast") else None
+def _gated_activation(
+    name: str, model_type: str | None, settings: Settings
+) -> SwiGLU | GeGLU | None:
+    limit = _number(settings, "swiglu_limit")
+    if model_type == "gpt_oss":
+        return SwiGLU(_number(settings, "swiglu_alpha") or 1.702, limit or 7, 1)
+    if name in ("silu", "swish"):
+        return SwiGLU(limit=limit)
+    return GeGLU() if name in ("gelu_pytorch_tanh", "gelu_new", "gelu_fast") else None
 
 
 def _quantization(
@@ -201,13 +205,20 @@ def _word(settings: Settings, *keys: str) -> str:
 
 
 def _size(settings: Settings, *keys: str) -> int | None:
-    """Some families write 0 for a part that they do not have."""
     for key in keys:
-        value = settings.get(key)
-        if value is None:
-            continue
-        if type(value) not in (int, float) or not 0 <= value < math.inf or value % 1:
-            raise mg.MirgenError(f"{key} must be a whole number, not {value!r}")
-        if value:
-            return int(value)
+        if number := _number(settings, key):
+            if number % 1:
+                raise mg.MirgenError(f"{key} must be a whole number, not {number}")
+            return int(number)
     return None
+
+
+def _number(settings: Settings, key: str) -> float | None:
+    """None for 0 too, which some families write for a part that they do not have."""
+    value = settings.get(key)
+    if value is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= (number := float(str(value))) < math.inf:
+            return number or None
+    raise mg.MirgenError(f"{key} must be a positive number, not {value!r}")

@@ -1,6 +1,9 @@
 """`mg.pack`."""
 
+import math
 from typing import Any, TypeVar
+
+import numpy as np
 
 from mirgen import ops
 from mirgen.errors import MirgenError
@@ -11,14 +14,16 @@ from mirgen.runtime.quantized import QuantizedTensor
 WeightT = TypeVar("WeightT")
 
 _ALIGNMENT = 16
+_BATCH_BYTES = 2**16
 
 
 def pack(weight: WeightT) -> WeightT:
     """A weight `[N, K]`, or a bank `[matrices, N, K]`, arranged for the fastest products.
 
     FP4 weights are copied into the packed layout, which only matrix products read and which is
-    not meant to be saved. Other weights are copied only if their rows are not aligned. So is an MXFP4
-    weight with a NaN, or a value beyond 2^15 or under 2^-110; finding that out waits for the GPU.
+    not meant to be saved. Other weights are copied only if their rows are not aligned. So is an
+    MXFP4 weight with a NaN, or a value beyond 2^15 or under 2^-110; finding that out waits for the
+    GPU.
     """
     given: Any = weight
     if not isinstance(given, QuantizedTensor):
@@ -36,11 +41,20 @@ def pack(weight: WeightT) -> WeightT:
         if is_bank
         else QuantizedTensor(format, given.data[None], scales[None], None, given.layout)
     )
-    packed: Any = ops.pack_fp4(bank)
-    if format == mxfp4 and _any(packed.inexact):
+    data, scales, *inexact = _pack_bank(bank)
+    if format == mxfp4 and _any(*inexact):
         return given  # type: ignore[no-any-return]
-    data, scales = (part if is_bank else part[0] for part in packed[:2])
+    data, scales = (part if is_bank else part[0] for part in (data, scales))
     return given._packed(data, scales, factor)  # type: ignore[no-any-return]
+
+
+def _pack_bank(bank: QuantizedTensor[Any]) -> list[Any]:
+    """The reference takes fifty times its input in memory, so NumPy banks go in batches."""
+    step = max(1, _BATCH_BYTES // max(1, math.prod(bank.data.shape[1:])))
+    if not isinstance(bank.data, np.ndarray) or bank.layout != "linear" or len(bank) <= step:
+        return list(ops.pack_fp4(bank))
+    batches = [ops.pack_fp4(bank[start : start + step]) for start in range(0, len(bank), step)]
+    return [np.concat(parts) for parts in zip(*batches, strict=True)]
 
 
 def _any(flags: Any) -> bool:

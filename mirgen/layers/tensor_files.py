@@ -102,7 +102,7 @@ class _Shard:
             raise MirgenError(f"cannot read {self._file}: {error.strerror}") from None
         if raw.size != size:
             raise MirgenError(f"{self._file} is cut short, within {name}")
-        return raw.view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, raw)
 
 
 def _read_index(index: Path) -> dict[str, Path]:

@@ -1,7 +1,6 @@
 """Puts mirgen's layers into a transformers model. Importing this imports PyTorch."""
 
 from collections.abc import Collection
-from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import mirgen as mg
@@ -134,13 +133,14 @@ def _activation(module: Any) -> SwiGLU | GeGLU | None:
     if not module.has_gate or getattr(module, "has_post_expert_norm", False):
         return None
     # Families name their activations in many ways, so this looks at what the module computes.
-    gate, up = torch.meshgrid(*[torch.linspace(-40, 40, 81)] * 2, indexing="ij")
+    samples = torch.linspace(-40, 40, 81, dtype=torch.float32)
+    gate, up = torch.meshgrid(samples, samples, indexing="ij")
     theirs = module._apply_gate(torch.cat([gate, up], dim=-1))
     functional = torch.nn.functional
-    known = {SwiGLU(): functional.silu, GeGLU(): partial(functional.gelu, approximate="tanh")}
-    for activation, function in known.items():
-        if torch.allclose(theirs, function(gate) * up, atol=1e-4):
-            return activation
+    if torch.allclose(theirs, functional.silu(gate) * up, atol=1e-4):
+        return SwiGLU()
+    if torch.allclose(theirs, functional.gelu(gate, approximate="tanh") * up, atol=1e-4):
+        return GeGLU()
     return None
 
 
