@@ -254,3 +254,35 @@ def test_chained_products(backend):
     up = mg.QuantizedTensor(mg.nvfp4, W.data, W.scales, 2.0**-10)
     exact = product(np.maximum(product(x, up), 0).astype(bf16), down)
     assert_product(run(backend, mlp, x, up, down, launches=2), exact, f32)
+
+
+@pytest.mark.parametrize("tile", [(8, 64), (32, 256)])
+def test_a_spec_may_fix_the_tile(backend, tile):
+    @mg.operator(
+        x=mg.Tensor(mg.bf16, mg.Dim("tokens"), 192),
+        weight=mg.Tensor(mg.nvfp4, 264, 192),
+        schedule=mg.Schedule(tile=tile, stages=2),
+    )
+    def tiled_product(x, weight):
+        return mg.matmul(x, weight).to(mg.bf16)
+
+    x, weight = normal(37, 192), random_weight("nvfp4", 264, 192)
+    names = {kernel.schedule for kernel in plan_of(tiled_product, x, weight).kernels}
+    assert names == {f"{family}_{tile[1]}x{tile[0]}" for family in ("wgmma", "mma")} | {
+        "unaligned_64x32"
+    }
+    assert_product(backend.run(tiled_product, x, weight), product(x, weight))
+
+
+@pytest.mark.backends("reference")
+def test_more_stages_than_fit_are_refused(backend):
+    @mg.operator(
+        x=mg.Tensor(mg.bf16, mg.Dim("tokens"), 192),
+        weight=mg.Tensor(mg.bf16, 264, 192),
+        schedule=mg.Schedule(tile=(128, 256), stages=8),
+    )
+    def deep(x, weight):
+        return mg.matmul(x, weight)
+
+    with pytest.raises(mg.MirgenError, match=r"test_epilogues.py:\d+: impossible schedule"):
+        plan_of(deep, normal(3, 192), normal(264, 192))

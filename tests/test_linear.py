@@ -201,3 +201,21 @@ def test_the_layer(backend, kind):
     given = shifted(weight) if kind == "bf16" else with_parts(shifted, weight)
     layer = Linear(*backend.put((given, bias)))
     assert_product(backend.get(layer(backend.put(X))), product(X, weight) + wide(bias))
+
+
+@pytest.mark.parametrize(
+    ("scale", "layout"),
+    [(17, "linear"), (18, "packed"), (139, "packed"), (140, "linear"), (255, "linear")],
+)
+def test_mxfp4_is_packed_only_where_that_is_exact(backend, scale, layout):
+    codes = np.tile(np.arange(0, 256, 17, dtype=np.uint8), (8, 2))
+    codes[0] = 0
+    scales = np.full((8, 2), scale, np.uint8)
+    # A row of zeros may have any scales.
+    scales[0] = (0, 254)
+    weight = mg.QuantizedTensor(mg.mxfp4, codes, scales)
+    packed = mg.pack(backend.put(weight))
+    assert packed.layout == layout
+    x = np.eye(64, dtype=bf16)
+    y = backend.get(ops.linear(backend.put(x), packed))
+    np.testing.assert_array_equal(y.astype(np.float64), product(x, weight))

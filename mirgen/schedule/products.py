@@ -121,21 +121,16 @@ def _cycles(problem: Problem, tiling: Tiling, rows: int) -> float:
 
 
 def _requested(problem: Problem, launch: RowLaunch, has_wgmma: bool) -> Iterator[Rule]:
-    asked = launch.schedule
+    asked, refuse = launch.schedule, launch.declaration.location.error
     tokens, columns = asked.tile or (64, 2 * PANEL)
     teams = min(2, columns // PANEL)
     slots = columns // PANEL // teams * problem.products
     for wgmma in (True, False) if has_wgmma else (False,):
         tiling = fit(problem, wgmma, tokens, teams=teams, slots=slots)
-        problem_found = None
         if slots > 2:
-            problem_found = (
-                f"the sums of two products over {columns} columns do not fit in registers"
-            )
-        elif (asked.stages or 2) > tiling.stages:
-            problem_found = f"shared memory holds {tiling.stages} stages of this tile on some GPUs"
-        if problem_found:
-            raise launch.declaration.location.error(f"impossible schedule: {problem_found}")
+            raise refuse(f"impossible schedule: two products of {columns} columns do not fit")
+        if (asked.stages or 2) > tiling.stages:
+            raise refuse(f"impossible schedule: on some GPUs only {tiling.stages} stages fit")
         tiling = attrs.evolve(tiling, stages=asked.stages or tiling.stages)
         yield Rule(tiling, 0, wgmma if has_wgmma else None, "as the spec asks")
 

@@ -1,0 +1,52 @@
+"""Draws time against token count: `python -m benchmarks.chart results.json chart.svg`."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from matplotlib import pyplot, rcParams
+
+_PANELS = {
+    "dense nvfp4": "Linear, NVFP4, N = K = 8,192",
+    "qwen3 nvfp4 uniform": "Qwen3-30B-A3B MoE layer, NVFP4",
+    "gpt-oss mxfp4 uniform": "gpt-oss-20b MoE layer, MXFP4",
+}
+# Each column of the results, with its legend entry and line style.
+_LINES = {
+    "mirgen": ("mirgen", {"color": "#0b6e4f", "marker": "o", "linewidth": 2.2, "zorder": 3}),
+    "Humming": ("Humming", {"color": "#d1495b", "marker": "s"}),
+    "torch bf16": ("PyTorch, bf16 weights", {"color": "#5b7db1", "marker": "^"}),
+    "grouped_mm": ("PyTorch, bf16 weights", {"color": "#5b7db1", "marker": "^"}),
+    "floor": ("limit", {"color": "#777777", "linestyle": "--"}),
+}
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mirgen", "font.size": 9})
+    figure, panels = pyplot.subplots(1, len(_PANELS), figsize=(10.5, 3.4), layout="constrained")
+    for axes, (prefix, title) in zip(panels, _PANELS.items(), strict=True):
+        by_tokens = {
+            int(match[1]): row["times"]
+            for row in results["rows"]
+            if (match := re.fullmatch(rf"{prefix} T=(\d+)", row["name"]))
+        }
+        for column, (label, style) in _LINES.items():
+            points = {tokens: own[column] for tokens, own in by_tokens.items() if column in own}
+            if points:
+                axes.loglog(list(points), list(points.values()), label=label, markersize=4, **style)
+        axes.set(title=title, xlabel="tokens")
+        axes.set_xticks(list(by_tokens), [f"{tokens:,}" for tokens in by_tokens])
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.grid(alpha=0.25)
+    panels[0].set_ylabel(f"µs on an {results['card']} (lower is better)")
+    panels[0].legend(frameon=False)
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    draw(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))
