@@ -17,7 +17,7 @@ from mirgen.checking.cases import check_variant
 from mirgen.packages.loader import Package
 
 FOLDER = Path(__file__).parent / "data/format_1"
-DIGEST = "7ed094ff05819def3d341698f229b6c242426a0139b509ad5e6b8ab0204c0598"
+DIGEST = "174665dd100a1100837ad5f3cf28981d1150591d3f82306d2c2d111846102829"
 
 
 def test_it_is_still_frozen():

@@ -1022,12 +1022,12 @@ __device__ inline void permute_x(u8* x, int own_turn) {
     return x + swizzled<128>(u32(part) / 2 * 8 + row, u32(part + row) % 2 * 64 + piece * 16);
   };
   UNROLL for (int first = 0; first < PARTS; first += WARPS) {
-    if (PARTS % WARPS && first + warp >= PARTS) break;
+    if (PARTS % WARPS && first + warp >= PARTS) continue;
     permute_like_stored(place(first + warp, lane / 4, lane % 4), pairs[first / WARPS]);
   }
   __syncwarp();
   UNROLL for (int first = 0; first < PARTS; first += WARPS) {
-    if (PARTS % WARPS && first + warp >= PARTS) break;
+    if (PARTS % WARPS && first + warp >= PARTS) continue;
     store_matrices(place(first + warp, lane % 8, lane / 8), pairs[first / WARPS]);
   }
   fence_async_proxy();

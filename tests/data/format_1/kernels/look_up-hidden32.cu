@@ -68,6 +68,21 @@ __device__ inline unsigned cvt_f16x2_from_e2m1x2(unsigned pair) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -247,9 +262,10 @@ struct Ids {
   Type type;
 
   __device__ i64 operator[](i64 i) const {
-    if (type == I64) return static_cast<const i64*>(data)[i];
-    const int word = static_cast<const int*>(data)[i];
-    return type == I32 ? i64(word) : i64(u32(word));
+    // With no branch, the loads of several ids overlap.
+    const int* words = static_cast<const int*>(data) + (type == I64 ? 2 * i : i);
+    const int low = words[0], high = words[type == I64];
+    return u64(type == I64 ? high : type == I32 ? low >> 31 : 0) << 32 | u32(low);
   }
 };
 
@@ -426,6 +442,11 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const i64 row = live ? slot : args.tokens - 1;
   float* total_row = args.total + args.total_stride0.offset<ALIGNED>(row);
   const int thread = threadIdx.x;
+
+  // The first blocks start while the kernel before is still running.
+  if (blockIdx.x < 256) prefetch_to_l2(total_row + thread * 4);
+  if (blockIdx.x < 256) prefetch_to_l2(args.bias + 1 * args.bias_stride0 + thread * 4);
+  wait_for_earlier_kernel();
   const Vector<float, 4> total = load<4, ALIGNED>(total_row + thread * 4);
   const i64 ids = args.ids[args.ids_stride0.offset<ALIGNED>(row)];
   const i64 id = checked_id(ids, args.entries);
@@ -467,6 +488,7 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
 
 template <bool ALIGNED>
 __device__ __forceinline__ void pad_scales(const Arguments& args, unsigned block) {
+  wait_for_earlier_kernel();
   const i64 task = (i64(block) * ROWS_PER_BLOCK + threadIdx.y) * THREADS_PER_ROW + threadIdx.x;
   zero_tile_padding<1, ALIGNED>(args.out_packed_scales, 1, args.tokens, task);
 }

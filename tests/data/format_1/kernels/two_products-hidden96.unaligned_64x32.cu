@@ -46,6 +46,21 @@ __device__ inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
 }
 #endif
 
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 __device__ inline unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -62,10 +77,6 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int PENDING>
 __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
-}
-
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
 // A barrier among `threads` threads, in whole warps. __syncthreads has the id 0.
@@ -131,6 +142,13 @@ __device__ inline unsigned repeat_half(unsigned pair) {
 __device__ inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned ones) {
   unsigned result;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(ones));
+  return result;
+}
+
+// The bits of `chosen` where `mask` is set, and of `other` elsewhere.
+__device__ inline unsigned select_bits(unsigned mask, unsigned chosen, unsigned other) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(result) : "r"(chosen), "r"(mask), "r"(other));
   return result;
 }
 
@@ -349,6 +367,13 @@ __device__ inline int swizzled(int row, int byte) {
 // The first of this thread's two rows in a panel.
 __device__ inline int panel_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
 
+// Where this lane points load_matrices, for its warp's 16 rows and the 32 bytes from `byte` on.
+template <int ROW_BYTES>
+__device__ inline int fragment_row(int byte) {
+  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16;
+  return swizzled<ROW_BYTES>(row, byte + threadIdx.x / 16 % 2 * 16);
+}
+
 // What decoding needs to know of the activation type.
 template <class T>
 struct Pairs {
@@ -360,57 +385,61 @@ struct Pairs {
     if constexpr (IS_BF16) return multiply_bf16x2(a, b);
     else return multiply_f16x2(a, b);
   }
-  // Nibbles `pair` and `pair + 4` of a word.
-  __device__ static u32 fp4(u32 word, int pair) {
-    if constexpr (IS_BF16) {
-      // One multiplication puts a copy of each nibble under the sign and one under the exponent.
-      const u32 nibbles = (word >> pair / 2 * 8) & (0x000F000F << pair % 2 * 4);
-      return nibbles * (0x1040 >> pair % 2 * 4) & 0x81C081C0;
-    } else {
-      const u32 high = word << (12 - 4 * pair);
-      return (high & 0x80008000) | (high >> 3 & 0x0E000E00);
-    }
+  // From the sign in bit 15 and the magnitude in bits 6 to 8 of each half, with anything between.
+  __device__ static u32 from_fields(u32 fields) {
+    return IS_BF16 ? fields & 0x81C081C0 : (fields & 0x80008000) | (fields << 3 & 0x0E000E00);
   }
 };
 
-// A word for each step, in which nibbles p and p + 4 are pair p. Packed weights are stored so.
-template <bool PACKED>
-struct Fp4Codes {
-  static constexpr int ROW_BYTES = 32;
-  static constexpr bool IS_FP4 = true;
-  u32 words[4];
+// A word for each step. Each half holds four codes, with their bits placed so that shifts by
+// little, most of them to the left, bring a pair's fields into position.
+struct PackedFp4Codes {
+  static constexpr int ROW_BYTES = 32, PITCH = 32;
+  static constexpr bool IS_FP4 = true, PERMUTES_X = false;
+  Vector<u8, 16> own;
 
-  __device__ void read(const u8* unit) {
-    if constexpr (PACKED) {
-      const Vector<u8, 16> own = load<16, true>(unit + threadIdx.x % 128 * 16);
-      UNROLL for (int step = 0; step < 4; ++step) words[step] = own.words[step];
-    } else {
-      const u32 own_bytes = 0x40 + threadIdx.x % 4 * 0x11;
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const auto upper = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row(), half * 16));
-        const auto lower = load<16, true>(unit + swizzled<ROW_BYTES>(panel_row() + 8, half * 16));
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const u32 bytes = __byte_perm(
-              __byte_perm(upper.words[2 * i], upper.words[2 * i + 1], own_bytes),
-              __byte_perm(lower.words[2 * i], lower.words[2 * i + 1], own_bytes), 0x5410);
-          // Each byte is a pair: send the odd columns to the high half, and the even to the low.
-          const u32 swapped = (bytes ^ bytes >> 12) & 0xF0F0;
-          words[2 * half + i] = bytes ^ swapped * 0x1001;
-        }
-      }
-    }
-  }
+  __device__ void read(const u8* unit, int) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
   template <class T>
   __device__ void decode(int step, u32 (&pairs)[4]) const {
-    UNROLL for (int pair = 0; pair < 4; ++pair) pairs[pair] = Pairs<T>::fp4(words[step], pair);
+    const u32 word = own.words[step];
+    pairs[0] = Pairs<T>::from_fields(word);
+    pairs[1] = Pairs<T>::from_fields(word << 6);
+    pairs[2] = Pairs<T>::from_fields(select_bits(0x80008000, word << 2, word << 3));
+    pairs[3] = Pairs<T>::from_fields(select_bits(0x80008000, word << 1, word >> 4));
   }
 };
+
+// As stored, a thread takes one word from each 32 columns of a row, and pairs its nibbles p and
+// p + 4. A sum does not care about the order of K, provided that x is permuted to match.
+template <int ROW_PITCH>
+struct StoredFp4Codes {
+  static constexpr int ROW_BYTES = 32, PITCH = ROW_PITCH;
+  static constexpr bool IS_FP4 = true, PERMUTES_X = true;
+  u32 words[4];
+
+  __device__ void read(const u8* rows, int byte) { load_matrices(words, rows + fragment_row<PITCH>(byte)); }
+  template <class T>
+  __device__ void decode(int step, u32 (&pairs)[4]) const {
+    UNROLL for (int pair = 0; pair < 4; ++pair) {
+      const u32 nibbles = words[step / 2 * 2 + pair % 2] >> step % 2 * 8 & 0x000F000F << pair / 2 * 4;
+      // One multiplication puts a copy of each nibble under the sign and one under the exponent.
+      pairs[pair] = Pairs<T>::from_fields(nibbles * (0x1040 >> pair / 2 * 4));
+    }
+  }
+};
+
+// Eight neighbouring values of x as the pairs that StoredFp4Codes makes: those of two steps.
+__device__ inline void permute_like_stored(const u8* piece, u32 (&pairs)[4]) {
+  const Vector<u8, 16> own = load<16, true>(piece);
+  UNROLL for (int p = 0; p < 4; ++p) {
+    pairs[p] = __byte_perm(own.words[p / 2], own.words[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+  }
+}
 
 // Each is held times FP4_FACTOR / 128, which T can hold exactly, so one exact multiplication
 // decodes a pair. The sums then lack a factor of 128.
 struct E4m3Scales {
   static constexpr int BLOCKS = 4;
-  static constexpr float GAIN = 128;
   template <class T>
   static constexpr bool AFTER_PRODUCT = false;
 
@@ -432,18 +461,16 @@ struct E4m3Scales {
 };
 
 // Held as bf16. They do not fit in f16, so there they multiply each block's f32 sum instead.
+// Decoding takes two multiplications, which are exact for every scale.
 struct E8m0Scales {
   static constexpr int BLOCKS = 2;
-  static constexpr float GAIN = 1;
   template <class T>
   static constexpr bool AFTER_PRODUCT = !Pairs<T>::IS_BF16;
 
   template <class T>
-  __device__ static u32 from_stored(u32 upper, u32 lower) { return from_packed<T>(upper | lower << 16, 0); }
-  template <class T>
-  __device__ static u32 from_packed(u32 bytes, int odd) {
+  __device__ static u32 from_stored(u32 upper, u32 lower) {
     // Byte 0 is a subnormal. Byte 255 reads as infinity, and infinity times 0 is NaN.
-    const u32 powers = max_bf16x2((odd ? bytes >> 1 : bytes << 7) & 0x7F807F80, 0x00400040);
+    const u32 powers = max_bf16x2((upper | lower << 16) << 7, 0x00400040);
     return fma_bf16x2(powers, 0, powers);
   }
   template <class T, bool IS_FP4>
@@ -457,33 +484,38 @@ struct E8m0Scales {
 template <class T, class Codes, class Scales, bool IS_PACKED>
 struct Weights {
   static constexpr bool PACKED = IS_PACKED;
-  static constexpr int ROW_BYTES = Codes::ROW_BYTES, BLOCKS = Scales::BLOCKS;
+  static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
   // A unit in shared memory. Scales as stored are too narrow and too unaligned to be copied there.
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
   static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
   static constexpr bool SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
+  static constexpr bool PERMUTES_X = Codes::PERMUTES_X;
+  // A thread's columns lie in one block for each half of the unit, or if packed for each step.
+  static constexpr int OWN_BLOCKS = PACKED ? BLOCKS : 2;
   Codes codes;
-  u32 scales[BLOCKS ? BLOCKS : 1];
+  u32 scales[OWN_BLOCKS];
 
-  // `stored` holds block lane % BLOCKS of both rows, for weights that are not packed.
-  __device__ void read(const u8* unit_codes, const u8* unit_scales, const u32 (&stored)[2]) {
-    codes.read(unit_codes);
+  // For weights that are not packed, `own` is the pair of scales of block lane % BLOCKS.
+  __device__ void read(const u8* rows, int byte, const u8* unit_scales, u32 own) {
+    codes.read(rows, byte);
     if constexpr (PACKED) {
       const auto bytes = load<2 * BLOCKS, true>(unit_scales + threadIdx.x % 128 / 4 * 2 * BLOCKS);
       UNROLL for (int block = 0; block < BLOCKS; ++block) {
         scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
       }
     } else if constexpr (LOADS_SCALES) {
-      const u32 own = Scales::template from_stored<T>(stored[0], stored[1]);
-      UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        scales[half] = __shfl_sync(0xFFFFFFFF, own, BLOCKS == 2 ? half : 2 * half + threadIdx.x / 2 % 2, 4);
       }
     }
+  }
+  __device__ static u32 scale_pair(const u32 (&stored)[2]) {
+    return Scales::template from_stored<T>(stored[0], stored[1]);
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
     if constexpr (BLOCKS > 0) {
-      const u32 both = scales[step * BLOCKS / 4];
+      const u32 both = scales[step * OWN_BLOCKS / 4];
       UNROLL for (int pair = 0; pair < 4; ++pair) {
         const u32 scale = pair % 2 ? repeat_half<true>(both) : repeat_half<false>(both);
         pairs[pair] = Scales::template apply<T, Codes::IS_FP4>(pairs[pair], scale);
@@ -521,9 +553,9 @@ struct ScaleReader {
       }
     }
   }
-  __device__ i64 offset(u32 column) const { return i64(column / 4) * quad_stride + column % 4 * i64(column_stride); }
+  __device__ int offset(u32 column) const { return column / 4 * quad_stride + column % 4 * column_stride; }
   __device__ void read(int unit, u32 (&stored)[2]) const {
-    const i64 place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
+    const int place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
     UNROLL for (int i = 0; i < 2; ++i) stored[i] = rows[i][place];
   }
 };
@@ -647,8 +679,8 @@ constexpr int PRODUCTS = 2, DEPTH = 1, SLOTS = PRODUCTS * DEPTH;
 constexpr int JOBS = 1;
 constexpr int STAGES = 2, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 7168;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
-// The epilogue takes WIDTH neighbouring columns of one token, out of BATCH tokens at a time.
-constexpr int WIDTH = 8, BATCH = 16;
+// The epilogue takes BATCH tokens at a time. A thread has WIDTH neighbouring columns of ITEMS of them.
+constexpr int BATCH = 16, WIDTH = 8, ITEMS = 1;
 
 struct Arguments {
   const bf16* x;
@@ -701,7 +733,7 @@ struct Scheduler {
 
 // Rows of x times packed
 struct Pass0 {
-  using Unit = Weights<Activation, Fp4Codes<true>, E4m3Scales, true>;
+  using Unit = Weights<Activation, PackedFp4Codes, E4m3Scales, true>;
   static constexpr int K = 96, K_UNITS = (K + 63) / 64;
   static constexpr int FIRST_SLOT = 0 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
@@ -720,7 +752,7 @@ struct Pass0 {
 
 // Rows of x times stored
 struct Pass1 {
-  using Unit = Weights<Activation, Fp4Codes<false>, E8m0Scales, false>;
+  using Unit = Weights<Activation, StoredFp4Codes<32>, E8m0Scales, false>;
   static constexpr int K = 96, K_UNITS = (K + 63) / 64;
   static constexpr int FIRST_SLOT = 1 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
@@ -740,19 +772,6 @@ struct Pass1 {
   }
 };
 
-__device__ inline void epilogue(const Arguments& args, const Tile& tile, i64 row, int chunk,
-    const float (&products)[PRODUCTS][WIDTH]) {
-  float* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
-  const i64 id = checked_id(i64(tile.matrix), args.entries);
-  const float packed_global_scale = id >= 0 ? args.packed_global_scale[id] : 0;
-
-  // return mg.matmul(x, packed, groups) + mg.matmul(x, stored, groups)
-  float add[8];
-  UNROLL for (int i = 0; i < 8; ++i)
-      add[i] = ((products[0][i] * 128.0f) * packed_global_scale) + products[1][i];
-  store<ALIGNED>(out_row + chunk * 8, pack<float>(add));
-}
-
 // The shuffle tells the compiler that a warp agrees, so it keeps addresses in uniform registers.
 __device__ inline u32 warpgroup() { return __shfl_sync(0xFFFFFFFF, threadIdx.x / 128, 0); }
 __device__ inline int team() { return threadIdx.x / TEAM_THREADS; }
@@ -771,12 +790,15 @@ struct Stage {
   using Unit = typename Pass::Unit;
   static constexpr int PANELS = TEAMS * Pass::OWN_SLOTS;
   static constexpr int COUNT = (Pass::K_UNITS + STAGE_UNITS - 1) / STAGE_UNITS;
+  static constexpr int SHARED_ROW = Unit::PITCH / Unit::ROW_BYTES;
   u8* start;
 
   __device__ u8* x(int unit) const { return start + unit * TOKENS * 128; }
-  __device__ u8* codes(int panel, int unit) const {
-    return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit) * Unit::CODE_BYTES;
+  // The rows that hold a unit, and its first byte in each.
+  __device__ u8* codes(int panel, u32 unit) const {
+    return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit - unit % SHARED_ROW) * Unit::CODE_BYTES;
   }
+  __device__ static int byte(u32 unit) { return unit % SHARED_ROW * Unit::ROW_BYTES; }
   __device__ u8* scales(int panel, int unit) const {
     return codes(PANELS, 0) + (panel * STAGE_UNITS + unit) * Unit::SCALE_BYTES;
   }
@@ -794,7 +816,7 @@ struct UnitReader {
   using Unit = typename Pass::Unit;
   static constexpr int OWN = Pass::OWN_SLOTS;
   ScaleReader<Unit::BLOCKS, Pass::K * Unit::BLOCKS / 64> readers[OWN];
-  u32 stored[UNITS][OWN][2];
+  u32 stored[UNITS][OWN][2], pairs[UNITS][OWN];
 
   __device__ void open(const Arguments& args, const Tile& tile) {
     if constexpr (Unit::LOADS_SCALES) {
@@ -807,54 +829,86 @@ struct UnitReader {
       }
     }
   }
-  // This warpgroup's unit `i` of the stage that begins at `first_unit`.
-  __device__ void read(Stage<Pass> stage, int first_unit, int i, Unit (&units)[OWN]) {
+  // Once at the start of each stage, so that the next one's loads have all of this one to land.
+  __device__ void begin_stage(int number) {
+    if constexpr (Unit::LOADS_SCALES) {
+      UNROLL for (int j = 0; j < UNITS * OWN; ++j) {
+        const int i = j / OWN, slot = j % OWN;
+        pairs[i][slot] = Unit::scale_pair(stored[i][slot]);
+        readers[slot].read((number + 1) * STAGE_UNITS + turn() * UNITS + i, stored[i][slot]);
+      }
+    }
+  }
+  __device__ void read(Stage<Pass> stage, int i, Unit (&units)[OWN]) const {
     const int unit = turn() * UNITS + i;
     UNROLL for (int slot = 0; slot < OWN; ++slot) {
       const int panel = team() * OWN + slot;
-      units[slot].read(stage.codes(panel, unit), stage.scales(panel, unit), stored[i][slot]);
-      if constexpr (Unit::LOADS_SCALES) readers[slot].read(first_unit + STAGE_UNITS + unit, stored[i][slot]);
+      units[slot].read(stage.codes(panel, unit), stage.byte(unit), stage.scales(panel, unit),
+                       pairs[i][slot]);
     }
   }
 };
 
-// Passes a team's sums through shared memory, which adds its warpgroups' parts in a fixed order
-// and leaves neighbouring columns in one thread. A gap of 4 after each token avoids bank conflicts.
+// Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
+// a fixed order and leaves neighbouring columns in one thread.
+struct Batch {
+  static constexpr u32 CHUNKS = DEPTH * 64 / WIDTH;
+  // A gap of 4 after each token avoids bank conflicts.
+  float (&staged)[SPLIT][SLOTS][BATCH][68];
+  const float (&sums)[SLOTS][TOKENS / 2];
+  int first_token;
+
+  __device__ static int column() { return threadIdx.x % CHUNKS * WIDTH; }
+  __device__ static int token(int item) { return (threadIdx.x % TEAM_THREADS + item * TEAM_THREADS) / CHUNKS; }
+
+  __device__ void fetch(float (&products)[ITEMS][PRODUCTS][WIDTH]) const {
+    sync_own_team();
+    UNROLL for (int first = 0; first < TOKENS; first += BATCH) {
+      if (first != first_token) continue;
+      UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
+        const int slot = j / (BATCH / 2), i = j % (BATCH / 2);
+        const int own_token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        staged[turn()][slot][own_token][panel_row() + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
+      }
+    }
+    sync_own_team();
+    UNROLL for (int j = 0; j < ITEMS * PRODUCTS * SPLIT; ++j) {
+      const int item = j / SPLIT / PRODUCTS, product = j / SPLIT % PRODUCTS, part = j % SPLIT;
+      const float* own = staged[part][product * DEPTH + column() / 64][min(token(item), BATCH - 1)];
+      const Vector<float, WIDTH> partial = load<WIDTH, true>(own + column() % 64);
+      UNROLL for (int i = 0; i < WIDTH; ++i) {
+        products[item][product][i] = part ? products[item][product][i] + partial[i] : partial[i];
+      }
+    }
+  }
+};
+
+// Items past an edge repeat the last row or chunk, and store nothing.
+__device__ inline void epilogue(const Arguments& args, const Tile& tile, const Batch& batch) {
+  const int chunks = columns(args) / WIDTH, tokens = min(tile.rows - batch.first_token, BATCH);
+  const int own_chunk = ((tile.first_panel + team() * DEPTH) * 64 + batch.column()) / WIDTH;
+  const int chunk = min(own_chunk, chunks - 1), first_row = tile.first_row + batch.first_token;
+  float products[ITEMS][PRODUCTS][WIDTH];
+  const i64 id = checked_id(i64(tile.matrix), args.entries);
+  const float packed_global_scale = id >= 0 ? args.packed_global_scale[id] : 0;
+  batch.fetch(products);
+  const bool live = own_chunk < chunks && batch.token(0) < tokens;
+  const i64 own_row = first_row + min(batch.token(0), tokens - 1);
+  float* out_row = args.out + args.out_stride0.offset<ALIGNED>(own_row);
+
+  // return mg.matmul(x, packed, groups) + mg.matmul(x, stored, groups)
+  float add[8];
+  UNROLL for (int i = 0; i < 8; ++i)
+      add[i] = ((products[0][0][i] * 128.0f) * packed_global_scale) + products[0][1][i];
+  if (live) store<ALIGNED>(out_row + chunk * 8, pack<float>(add));
+}
+
 template <auto EPILOGUE>
 __device__ inline void finish(const Arguments& args, const Tile& tile, u8* shared,
                               const float (&sums)[SLOTS][TOKENS / 2]) {
-  auto staged = reinterpret_cast<float (*)[SPLIT][SLOTS][BATCH][68]>(shared)[team()];
+  auto& staged = reinterpret_cast<float (*)[SPLIT][SLOTS][BATCH][68]>(shared)[team()];
 #pragma unroll 1
-  for (int first = 0; first < tile.rows; first += BATCH) {
-    sync_own_team();
-    UNROLL for (int batch = 0; batch < TOKENS / BATCH; ++batch) {
-      if (batch * BATCH != first) continue;
-      UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
-        UNROLL for (int i = 0; i < BATCH / 2; ++i) {
-          const int token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-          staged[turn()][slot][token][panel_row() + i / 2 % 2 * 8] = sums[slot][batch * BATCH / 2 + i];
-        }
-      }
-    }
-    sync_own_team();
-    constexpr int CHUNKS = DEPTH * 64 / WIDTH;
-    const int items = min(BATCH, tile.rows - first) * CHUNKS;
-    for (int item = threadIdx.x % TEAM_THREADS; item < items; item += TEAM_THREADS) {
-      const int token = u32(item) / CHUNKS, column = u32(item) % CHUNKS * WIDTH;
-      const int chunk = ((tile.first_panel + team() * DEPTH) * 64 + column) / WIDTH;
-      float products[PRODUCTS][WIDTH] = {};
-      UNROLL for (int product = 0; product < PRODUCTS; ++product) {
-        UNROLL for (int part = 0; part < SPLIT; ++part) {
-          const float* start = &staged[part][product * DEPTH + column / 64][token][column % 64];
-          const Vector<float, WIDTH> partial = load<WIDTH, true>(start);
-          UNROLL for (int i = 0; i < WIDTH; ++i) {
-            products[product][i] = part ? products[product][i] + partial[i] : partial[i];
-          }
-        }
-      }
-      if (chunk < columns(args) / WIDTH) EPILOGUE(args, tile, tile.first_row + first + token, chunk, products);
-    }
-  }
+  for (int first = 0; first < tile.rows; first += BATCH) EPILOGUE(args, tile, {staged, sums, first});
 }
 
 template <class Pass>
@@ -879,10 +933,10 @@ __device__ inline void copy_weights(const Arguments& args, const Tile& tile, Sta
                               Pass::K_UNITS * Unit::SCALE_BYTES - at);
         }
       } else {
-        constexpr u32 BYTES = Unit::ROW_BYTES, SPAN = STAGE_UNITS * BYTES;
+        constexpr u32 BYTES = Unit::ROW_BYTES, PITCH = Unit::PITCH, SPAN = STAGE_UNITS * BYTES;
         const int row = byte / SPAN, at = first_unit * BYTES + byte % SPAN;
         const int source_row = min(source * 64 + row, columns(args) - 1);
-        u8* target = stage.codes(panel, byte % SPAN / BYTES) + swizzled<BYTES>(row, byte % BYTES);
+        u8* target = stage.codes(panel, byte % SPAN / BYTES) + swizzled<PITCH>(row, byte % PITCH);
         copy_piece<ALIGNED>(target, codes.row(tile.matrix, source_row) + at,
                             int(i64(Pass::K) * BYTES / 64) - at);
       }
@@ -902,7 +956,11 @@ __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLO
     UNROLL for (int token = 0; token < TOKENS; token += 8) {
       if (token >= TOKENS / 2 && token >= rows) break;
       u32 pairs[4];
-      load_matrices(pairs, x + swizzled<128>(token + threadIdx.x % 8, half * 64 + threadIdx.x / 8 % 4 * 16));
+      if constexpr (Pass::Unit::PERMUTES_X) {
+        permute_like_stored(x + swizzled<128>(token + threadIdx.x % 32 / 4, half * 64 + threadIdx.x % 4 * 16), pairs);
+      } else {
+        load_matrices(pairs, x + swizzled<128>(token + threadIdx.x % 8, half * 64 + threadIdx.x / 8 % 4 * 16));
+      }
       UNROLL for (int slot = 0; slot < Pass::OWN_SLOTS; ++slot) {
         float* own = &sums[Pass::FIRST_SLOT + slot][token / 2];
         float block[4] = {};
@@ -941,10 +999,11 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
     }
     commit_copies();
     if (number < 0) continue;
+    reader.begin_stage(number);
     UNROLL for (int i = 0; i < UNITS; ++i) {
       if (!Stage<Pass>::exists(number * STAGE_UNITS + turn() * UNITS + i)) break;
       typename Pass::Unit units[Pass::OWN_SLOTS];
-      reader.read(stage(number), number * STAGE_UNITS, i, units);
+      reader.read(stage(number), i, units);
       multiply<Pass>(units, stage(number).x(turn() * UNITS + i), tile.rows, sums);
     }
   }
@@ -953,6 +1012,7 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
 
 extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1)
 two_products_kernel(const __grid_constant__ Arguments args) {
+  wait_for_earlier_kernel();
   Tile tile;
   if (!Scheduler().find(args, blockIdx.x, tile)) return;
   u8* shared = dynamic_shared();

@@ -4,6 +4,20 @@
 // Grid:   tokens
 // Block:  1, with 0 bytes of dynamic shared memory
 
+#ifdef __CUDACC__  // The emulator brings its own instructions.
+
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#endif
+
 using i64 = long long;
 
 // The distance between rows, in elements. Where leading axes do not merge into one, a further
@@ -18,7 +32,25 @@ struct RowStride {
   friend __device__ i64 operator*(i64 row, const RowStride& stride) { return stride.offset(row); }
 };
 
+__device__ __forceinline__ void first_column_kernel_body(
+    const float* x,
+    RowStride x_stride0,
+    float* out,
+    i64 tokens,
+    float shift);
+
 extern "C" __global__ void __launch_bounds__(1) first_column_kernel(
+    const float* x,
+    RowStride x_stride0,
+    float* out,
+    i64 tokens,
+    float shift) {
+  wait_for_earlier_kernel();
+  first_column_kernel_body(
+      x, x_stride0, out, tokens, shift);
+}
+
+__device__ __forceinline__ void first_column_kernel_body(
     const float* x,
     RowStride x_stride0,
     float* out,

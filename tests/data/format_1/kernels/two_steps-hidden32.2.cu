@@ -7,6 +7,25 @@
 // Entry:  two_steps_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else two_steps_kernel_unaligned. Strides count elements.
 
+#ifdef __CUDACC__  // The emulator brings its own instructions.
+
+// On sm_90 and later a kernel may start while the one before it in the stream still runs. This
+// waits until that one has finished, and lets the next start early in turn. Every thread calls it
+// before it touches global memory. Pointers must not be __restrict__, or loads move above it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
+#endif
+
 #define UNROLL _Pragma("unroll")
 
 using u8 = unsigned char;
@@ -135,8 +154,13 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const float* first_column_row =
       args.first_column + args.first_column_stride0.offset<ALIGNED>(row);
   const int thread = threadIdx.x;
-  const Vector<float, 4> first_column = load<4, ALIGNED>(first_column_row + thread * 4);
   const float* x_row = args.x + args.x_stride0.offset<ALIGNED>(row);
+
+  // The first blocks start while the kernel before is still running.
+  if (blockIdx.x < 256) prefetch_to_l2(first_column_row + thread * 4);
+  if (blockIdx.x < 256) prefetch_to_l2(x_row + thread * 4);
+  wait_for_earlier_kernel();
+  const Vector<float, 4> first_column = load<4, ALIGNED>(first_column_row + thread * 4);
   const Vector<float, 4> x = load<4, ALIGNED>(x_row + thread * 4);
   float* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
 
