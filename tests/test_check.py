@@ -122,7 +122,7 @@ def test_correct_products_pass(words):
 
 
 @pytest.mark.parametrize(
-    "edit", [("128.0f)", "128.128f)"), ("i64(tile.matrix)", "i64(tile.group)")]
+    "edit", [("* 128.0f", "* 128.128f"), ("i64(tile.matrix)", "i64(tile.group)")]
 )
 def test_a_fault_in_any_one_schedule_of_a_product_is_caught(edit):
     words = "grouped_matmul out_features=24 b=nvfp4 alphas=f32"
