@@ -11,8 +11,9 @@ from mirgen.emulator import compiler
 from mirgen.runtime.driver import Gpu, gpu_count
 from mirgen.runtime.execution import Emulator
 
-pytest.register_assert_rewrite("support", "formulas")
+pytest.register_assert_rewrite("support", "formulas", "serving_support")
 
+from serving_support import instant_compiler, mirgen  # noqa: E402, F401
 from support import Backend, CuPyBackend, TorchBackend  # noqa: E402
 
 DEFAULT_BACKENDS = ("reference", "emulator", "cupy")

@@ -299,3 +299,42 @@ def test_a_stuck_holder_of_the_lock_is_passed_by(folder, spawn, monkeypatch):
     fetch()
     assert is_cached(SOURCE, DEFAULT_TARGET)
     assert files(folder, "*.lock") == []
+
+
+def test_what_a_killed_process_leaves_is_pruned(folder, spawn, mirgen):
+    victim = spawn(STALL_BEFORE_RENAME)
+    assert victim.stdout.readline() == "stalled\n"
+    victim.kill()
+    victim.wait()
+    assert sorted(path.suffix for path in files(folder)) == [".lock", ".tmp"]
+    assert "removed 0 files" in mirgen("cache prune")
+    for path in files(folder):
+        os.utime(path, (0, 0))
+    mirgen("cache prune")
+    assert files(folder) == []
+
+
+def test_processes_that_meet_a_flipped_bit_rebuild_it_once(folder, spawn):
+    fetch()
+    [entry] = files(folder)
+    contents = bytearray(entry.read_bytes())
+    contents[-100] ^= 1
+    entry.write_bytes(contents)
+    assert sorted(map(outcome, [spawn() for _ in range(3)])) == ["compiled", "hit", "hit"]
+
+
+def test_a_child_forked_during_a_compile_does_not_keep_the_lock(folder, spawn):
+    child = spawn("""
+import fcntl
+from mirgen.runtime.cache import cache_folder
+from mirgen.runtime.cache_lock import best_effort_lock
+with best_effort_lock(path := cache_folder() / 'held.lock'):
+    waiter = path.open()
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        os.close(writer)
+        os.read(reader, 1)
+        os._exit(0)
+fcntl.flock(waiter, fcntl.LOCK_EX | fcntl.LOCK_NB)
+""")
+    assert outcome(child) == "compiled"

@@ -6,8 +6,10 @@ from typing import NoReturn
 
 import typer
 
+from mirgen.cli import cache
 from mirgen.cli.bench import bench
 from mirgen.cli.check import check
+from mirgen.cli.doctor import doctor
 from mirgen.cli.generate import generate
 from mirgen.cli.show import show
 from mirgen.cli.warm import warm
@@ -21,8 +23,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, warm, check, show, bench):
+for command in (generate, warm, check, show, bench, doctor):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

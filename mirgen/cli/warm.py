@@ -15,6 +15,10 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from mirgen.cli.selection import ArchOption, launchers_in, local_targets
 from mirgen.errors import MirgenError
+from mirgen.language.parameters import either
+from mirgen.language.types import mxfp4, mxfp8, nvfp4
+from mirgen.packages.manifest import MANIFEST
+from mirgen.packages.records import read_record
 from mirgen.runtime.cache import cache_folder, fetch_cubin, is_cached
 from mirgen.runtime.driver import driver_version, gpu_count
 from mirgen.runtime.targets import Target, parse_target
@@ -31,12 +35,21 @@ class _Job:
 
 
 def warm(
-    specs: Annotated[
+    paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[SPEC]...",
-            help="Spec files or generated packages. By default, the stock operators.",
+            metavar="[SPEC | PACKAGE | RECORD]...",
+            help="Spec files, generated packages, or files that MIRGEN_RECORD wrote. With none "
+            "and no --model, the stock operators.",
         ),
+    ] = None,
+    models: Annotated[
+        list[Path] | None,
+        typer.Option("--model", help="A model's folder, or its config.json; may be repeated."),
+    ] = None,
+    quantize: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="The format that `convert` will give the model."),
     ] = None,
     arch: ArchOption = None,
     jobs: Annotated[
@@ -45,16 +58,17 @@ def warm(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Compile what is cached, too.")] = False,
 ) -> None:
-    """Compile every listed variant into the cache. It needs no GPU."""
+    """Compile the kernels of specs, records and models into the cache. It needs no GPU."""
     targets, reason = (sorted(set(map(parse_target, arch))), "") if arch else local_targets()
     names = ", ".join(map(str, targets))
     if reason:
         typer.echo(f"Target: {names}, {reason}")
     # A cache for another machine need not suit this one's driver.
     driver = driver_version() if not arch and gpu_count() else None
+    variants, problems = _named_variants(paths or [], models or [], quantize)
     wanted = dict.fromkeys(
         _Job(kernel.source, target, variant.label)
-        for variant in _listed_variants(specs or [None])
+        for variant in variants
         for kernel in variant.plan.kernels
         for target in targets
         if kernel.runs_on(target.capability)
@@ -67,9 +81,48 @@ def warm(
     failures = _compile_all(missing, jobs or len(os.sched_getaffinity(0)), force, driver)
     if failures:
         shown = list(dict.fromkeys(failures))[:_FAILURES_SHOWN]
-        raise MirgenError("\n".join([f"{len(failures)} of {len(wanted)} kernels failed", *shown]))
+        summary = f"{len(failures)} of {len(wanted)} kernels failed"
+        raise MirgenError("\n".join([summary, *shown, *problems]))
     cached = len(wanted) - len(missing)
     typer.echo(f"{names}: {len(missing)} compiled, {cached} already in {cache_folder()}")
+    if problems:
+        raise MirgenError("\n".join(["some of the record was not warmed", *problems]))
+
+
+def _named_variants(
+    paths: list[Path], models: list[Path], quantize: str | None
+) -> tuple[list[Variant], list[str]]:
+    """Also returns the lines of records that cannot be warmed."""
+    if quantize and not models:
+        raise MirgenError("--quantize needs --model")
+    records = [path for path in paths if path.is_file() and path.suffix != ".py"]
+    specs = [path for path in paths if path not in records]
+    for path in specs:
+        if not path.exists():
+            raise MirgenError(f"{path} does not exist; name a spec, a package or a record")
+        if (path / "config.json").exists() and not (path / MANIFEST).exists():
+            raise MirgenError(f"{path} is a model's folder; name it with --model")
+    variants = _listed_variants(specs or [None]) if specs or not (records or models) else []
+    variants += [variant for model in models for variant in _model_variants(model, quantize)]
+    problems = []
+    for record in records:
+        found, lost = read_record(record)
+        variants += found
+        problems += lost
+    return variants, problems
+
+
+def _model_variants(path: Path, quantize: str | None) -> list[Variant]:
+    # The layers load the stock package, which `generate` must be able to do without.
+    from mirgen.layers.model_variants import has_weights, model_variants
+
+    formats = {one.name: one for one in (nvfp4, mxfp4, mxfp8)}
+    if quantize and quantize.lower() not in formats:
+        raise MirgenError(f"--quantize must be {either(list(formats))}, not {quantize!r}")
+    variants = model_variants(path, formats.get((quantize or "").lower()))
+    if not has_weights(path):
+        typer.echo(f"Dense layers are inferred from {path}; a folder with weights gives exact ones")
+    return variants
 
 
 def _listed_variants(paths: Sequence[Path | None]) -> list[Variant]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mirgen.emulator.compiler import Compiler
 from mirgen.errors import MirgenError
-from mirgen.runtime.cache import cache_folder
+from mirgen.runtime.cache import cache_folder, write_atomically
 
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -27,7 +27,7 @@ def load_library(
     digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
     cached = cache_folder() / "emulator" / f"{digest}.so"
     with contextlib.suppress(OSError):
-        if _is_intact(cached.read_bytes()):
+        if is_intact(cached.read_bytes()):
             return ctypes.CDLL(str(cached), mode)
 
     with tempfile.TemporaryDirectory(prefix="mirgen-") as name:
@@ -50,12 +50,8 @@ def load_library(
 
 def _publish(library: bytes, path: Path) -> None:
     # The loader crashes on a truncated library, and ignores a checksum at its end.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(library + hashlib.sha256(library).digest())
-        draft.replace(path)
+    write_atomically(path, library + hashlib.sha256(library).digest())
 
 
-def _is_intact(entry: bytes) -> bool:
+def is_intact(entry: bytes) -> bool:
     return hashlib.sha256(entry[:-CHECKSUM_BYTES]).digest() == entry[-CHECKSUM_BYTES:]

@@ -38,7 +38,7 @@ class Package:
             # A spec may list other variants today, say from an environment variable.
             if entry["settings"].items() <= plain_settings(settings).items():
                 stored[variant_key(settings)] = functools.partial(self._plan, entry["plan"])
-        return Launcher(declaration, stored, results)
+        return Launcher(declaration, stored, results, self._folder)
 
     def default(self, name: str, parameter: str) -> Any:
         """For a default that has no literal, such as a format of the spec's own."""

@@ -29,6 +29,10 @@ def cache_folder() -> Path:
         ) from None
 
 
+def may_compile() -> bool:
+    return os.environ.get("MIRGEN_NO_COMPILE", "").lower() in {"", "0", "false", "no", "off"}
+
+
 def is_cached(
     source: str,
     target: Target,
@@ -64,7 +68,8 @@ def fetch_cubin(
         return cubin
     try:
         _require_compiling_allowed(path, target, driver_version)
-        _require_loadable_output(driver_version)
+        if driver_version:
+            require_loadable(driver_version, nvrtc_version())
         with best_effort_lock(path.with_suffix(".lock")):
             if cubin := usable_entry():  # The lock's last holder compiled it.
                 return cubin
@@ -87,14 +92,19 @@ def _read(path: Path) -> Cubin | None:
 
 
 def _publish(path: Path, cubin: Cubin) -> None:
+    try:
+        write_atomically(path, encode_entry(path.stem, cubin))
+    except OSError as error:
+        _warn_unwritable(cache_folder(), error.strerror)
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
     # Not `tempfile`, whose files only their owner can read: a server often runs as another user.
     draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(encode_entry(path.stem, cubin))
+        draft.write_bytes(contents)
         draft.replace(path)  # No fsync: the checksum catches what a power cut leaves.
-    except OSError as error:
-        _warn_unwritable(cache_folder(), error.strerror)
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -116,13 +126,13 @@ def _can_load(driver_version: _Version | None, built_by: _Version) -> bool:
 
 
 def _require_compiling_allowed(path: Path, target: Target, driver_version: _Version | None) -> None:
-    if os.environ.get("MIRGEN_NO_COMPILE", "").lower() in {"", "0", "false", "no", "off"}:
+    if may_compile():
         return
     cubin = _read(path)
     if cubin is None:
         problem = (
             f"it is missing or damaged in the cache {cache_folder()}; "
-            f"add it with `mirgen warm --arch {target}`"
+            f"add it with `mirgen warm --arch {target}` and its model, spec or MIRGEN_RECORD file"
         )
     elif driver_version and not _can_load(driver_version, cubin.nvrtc_version):
         problem = (
@@ -134,10 +144,10 @@ def _require_compiling_allowed(path: Path, target: Target, driver_version: _Vers
     raise MirgenError(f"MIRGEN_NO_COMPILE forbids compiling for {target}, but {problem}")
 
 
-def _require_loadable_output(driver_version: _Version | None) -> None:
-    if driver_version and not _can_load(driver_version, nvrtc_version()):
+def require_loadable(driver_version: _Version, built_by: _Version) -> None:
+    if not _can_load(driver_version, built_by):
         raise MirgenError(
-            f"{_mismatch(driver_version, nvrtc_version())}; update the driver, or on CUDA 12 "
+            f"{_mismatch(driver_version, built_by)}; update the driver, or on CUDA 12 "
             "install mirgen's cu12 extra (`pip install 'cuda-bindings[all]<13' cupy-cuda12x`)"
         )
 

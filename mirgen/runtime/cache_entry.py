@@ -5,6 +5,7 @@ An entry is three lines of text (format, checksum, JSON metadata) and then the c
 
 import hashlib
 import json
+import re
 
 import attrs
 
@@ -40,6 +41,12 @@ def decode_entry(key: str, contents: bytes) -> Cubin | None:
     metadata = json.loads(metadata_line)
     resources = {name: Resources(**used) for name, used in metadata["resources"].items()}
     return Cubin(image, tuple(metadata["nvrtc_version"]), resources)
+
+
+def is_other_format(contents: bytes) -> bool:
+    """Whether another release wrote `contents`, so that this one cannot judge them."""
+    match = re.match(rb"mirgen cache entry ([1-9]\d*)\n", contents)
+    return match is not None and int(match[1]) != FORMAT_VERSION
 
 
 def _header(key: str, body: bytes) -> bytes:

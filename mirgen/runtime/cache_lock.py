@@ -1,11 +1,11 @@
-"""A lock that saves duplicate compiles. Nothing else depends on it, so it may always give up."""
+"""Locks that save duplicate work. Nothing else depends on them, so they may always give up."""
 
 import fcntl
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from io import FileIO
 from pathlib import Path
+from typing import BinaryIO
 
 # Far longer than a compile: a holder that takes this long is stopped, or on a node that is gone.
 PATIENCE_SECONDS = 30.0
@@ -14,20 +14,33 @@ _POLL_SECONDS = 0.02
 
 @contextmanager
 def best_effort_lock(path: Path) -> Iterator[None]:
+    """A lock on a file that exists only meanwhile."""
+    with ExitStack() as cleanup:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(exclusively(cleanup.enter_context(path.open("ab"))))
+            # Also after giving up, so that nobody else waits for the same stuck holder.
+            cleanup.callback(_remove, path)
+        yield
+
+
+@contextmanager
+def exclusively(file: BinaryIO) -> Iterator[None]:
     """Exclude other threads and processes if the file system allows it, and go on if not.
 
     The operating system releases the lock of a holder that dies.
     """
-    with ExitStack() as cleanup:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = cleanup.enter_context(FileIO(path, "a"))
-            cleanup.callback(_release, file, path)
-            _acquire(file)
+    with suppress(OSError):
+        _acquire(file)
+    try:
         yield
+    finally:
+        # Closing is not enough: a child forked meanwhile shares the lock.
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def _acquire(file: FileIO) -> None:
+def _acquire(file: BinaryIO) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
@@ -36,10 +49,6 @@ def _acquire(file: FileIO) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _release(file: FileIO, path: Path) -> None:
-    # Also after giving up, so that nobody else waits for the same stuck holder.
+def _remove(path: Path) -> None:
     with suppress(OSError):
         path.unlink()
-    # Closing is not enough: a child forked meanwhile shares the lock.
-    with suppress(OSError):
-        fcntl.flock(file, fcntl.LOCK_UN)

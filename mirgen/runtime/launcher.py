@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from mirgen.codegen.plan import Plan
@@ -16,6 +17,7 @@ from mirgen.runtime.call import Call
 from mirgen.runtime.execution import KernelRunner
 from mirgen.runtime.operands import ForeignArrayError, adopted, flatten
 from mirgen.runtime.packing import picker
+from mirgen.runtime.record import note_use
 from mirgen.runtime.shortcut import MISS, Shortcut, write_shortcut
 from mirgen.runtime.variant import Variant, variant_key
 
@@ -51,6 +53,7 @@ class Launcher:
         declaration: Declaration,
         stored: Mapping[Hashable, Callable[[], Plan]] | None = None,
         results: type | None = None,
+        package: Path | None = None,
     ) -> None:
         self.declaration = declaration
         self._names = tuple(declaration.signature.parameters)
@@ -62,6 +65,7 @@ class Launcher:
         self._choices = picker([place for place, takes in enumerate(takes_slots) if not takes])
         self._stored = stored or {}
         self._results = results
+        self._package = package
         self._variants: dict[Hashable, Variant] = {}
         self._calls = _Plans()
 
@@ -138,6 +142,7 @@ class Launcher:
             raise
         if call is None:
             call = self._plan(arguments, out, workspace)
+            note_use(call.variant, self._package)
             self._calls.add(tuple(key), call)
         elif (result := self._repeat(call, arguments, out, stream, workspace)) is not MISS:
             return result

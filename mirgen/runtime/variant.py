@@ -24,6 +24,8 @@ class Variant:
         self.declaration = declaration
         self.settings = settings
         self.label = declaration.label(settings)
+        # The MIRGEN_RECORD that it was last noted in.
+        self.recorded_in = ""
         self._stored = stored
 
     @cached_property
