@@ -17,6 +17,7 @@ from mirgen.language.requests import MAX_THREADS, Schedule
 from mirgen.language.types import DType
 from mirgen.runtime.launcher import Launcher
 from mirgen.runtime.packing import picker
+from mirgen.runtime.pytorch import is_compiling, run_while_compiling
 
 Variants: TypeAlias = Sequence[Mapping[str, Any]]
 Decorator: TypeAlias = Callable[[Callable[..., Any]], "Operator"]
@@ -54,14 +55,18 @@ class Operator:
         workspace: Any = None,
         **kwargs: Any,
     ) -> Any:
+        values = (*args, *kwargs.values(), *self._defaults)
+        if is_compiling():
+            arguments = tuple([values[place] for place in self._places(len(args), *kwargs)])
+            return self._launcher(arguments, out, stream, workspace)
         way = (len(args), *kwargs)
         order = self._orders.get(way)
         if order is None:
-            order = self._orders[way] = picker(self._places(len(args), list(kwargs)))
-        arguments = order((*args, *kwargs.values(), *self._defaults))
-        return self._launcher(arguments, out, stream, workspace)
+            order = self._orders[way] = picker(self._places(len(args), *kwargs))
+        return self._launcher(order(values), out, stream, workspace)
 
-    def _places(self, positional: int, keywords: list[str]) -> list[int]:
+    @run_while_compiling
+    def _places(self, positional: int, *keywords: str) -> tuple[int, ...]:
         """Where each parameter's value is among the positional, keyword and default ones."""
         named = {name: place for place, name in enumerate(keywords, positional)}
         try:
@@ -69,7 +74,7 @@ class Operator:
         except TypeError as error:
             raise MirgenError(f"{self._launcher.declaration.name}: {error}") from None
         defaults = enumerate(self._signature.parameters, positional + len(keywords))
-        return [given.get(name, place) for place, name in defaults]
+        return tuple(given.get(name, place) for place, name in defaults)
 
 
 def _declare(

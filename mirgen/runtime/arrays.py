@@ -17,6 +17,11 @@ from mirgen.language.types import TENSOR_TYPES, DType, e4m3, e8m0, u8
 from mirgen.runtime.views import CPU, View, plain_strides
 
 _OUR_NAMES = {dtype.numpy.name: dtype.name for dtype in (*TENSOR_TYPES, e8m0)}
+NEEDS_GRADIENT = (
+    "needs a gradient, but mirgen is for inference; "
+    "call it under torch.no_grad(), or pass .detach()"
+)
+
 _DLPACK_CPU = 1
 _ANYWHERE = contextlib.nullcontext()
 
@@ -164,10 +169,7 @@ class _Torch(Library):
 
     def read(self, array: Any) -> tuple[Any, int]:
         if array.requires_grad and self._grad_enabled():
-            raise MirgenError(
-                "needs a gradient, but mirgen is for inference; "
-                "call it under torch.no_grad(), or pass .detach()"
-            )
+            raise MirgenError(NEEDS_GRADIENT)
         try:
             return (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
         except RuntimeError:

@@ -12,12 +12,13 @@ from mirgen.codegen.plan import Plan
 from mirgen.errors import MirgenError
 from mirgen.language import builder, tracing
 from mirgen.language.declaration import Declaration, Settings
-from mirgen.language.parameters import Scalar, Tensor
+from mirgen.language.parameters import Choice, Scalar, Tensor
 from mirgen.runtime.call import Call
 from mirgen.runtime.execution import KernelRunner
 from mirgen.runtime.operands import ForeignArrayError, adopted, flatten
 from mirgen.runtime.packing import picker
 from mirgen.runtime.record import note_use
+from mirgen.runtime.pytorch import is_compiling, run_while_compiling
 from mirgen.runtime.shortcut import MISS, Shortcut, write_shortcut
 from mirgen.runtime.variant import Variant, variant_key
 
@@ -63,9 +64,13 @@ class Launcher:
         ]
         self._operands = picker([place for place, takes in enumerate(takes_slots) if takes])
         self._choices = picker([place for place, takes in enumerate(takes_slots) if not takes])
+        # Per parameter, whether a graph of torch.compile must hold its value as a constant.
+        self.compiled_in = tuple(
+            isinstance(declaration.parameters.get(name), Choice) for name in self._names
+        )
         self._stored = stored or {}
-        self._results = results
         self._package = package
+        self.results = results
         self._variants: dict[Hashable, Variant] = {}
         self._calls = _Plans()
 
@@ -96,6 +101,10 @@ class Launcher:
         self, arguments: tuple[Any, ...], out: Any = None, stream: Any = None, workspace: Any = None
     ) -> Any:
         """`arguments` has a value for each parameter of the declaration's signature, in order."""
+        if is_compiling():
+            from mirgen.runtime.pytorch.tracing import call_in_graph
+
+            return call_in_graph(self, arguments, out, stream, workspace)
         if builder.active.get() is not None:
             return self._call_in_trace(arguments, (out, stream, workspace))
         try:
@@ -107,10 +116,22 @@ class Launcher:
                 return self._plan(self._adopted(arguments), out, None).workspace.size
             return self._launch(arguments, out, stream, workspace)
         except MirgenError as error:
-            name = self.declaration.name
-            raise MirgenError(
-                str(error) if str(error).startswith(f"{name}(") else f"{name}: {error}"
-            ) from None
+            raise self._named(error) from None
+
+    @run_while_compiling
+    def torch_operator(self, form: Any, samples: Any, has_stream: bool) -> tuple[str, Any]:
+        """A method, since Dynamo passes no object but `self` to a function that it runs."""
+        from mirgen.runtime.pytorch.operators import operator_for
+
+        try:
+            operator = operator_for(self, form, samples, has_stream)
+            return operator.name, operator.sources
+        except MirgenError as error:
+            raise self._named(error) from None
+
+    def _named(self, error: MirgenError) -> MirgenError:
+        name = self.declaration.name
+        return MirgenError(str(error) if str(error).startswith(f"{name}(") else f"{name}: {error}")
 
     def _launch(self, arguments: tuple[Any, ...], out: Any, stream: Any, workspace: Any) -> Any:
         choices = self._choices(arguments)
@@ -167,7 +188,7 @@ class Launcher:
 
     def _plan(self, arguments: tuple[Any, ...], out: Any, workspace: Any) -> Call:
         given = dict(zip(self._names, arguments, strict=True))
-        return Call(self.declaration, self.variant, given, out, workspace, self._results)
+        return Call(self.declaration, self.variant, given, out, workspace, self.results)
 
     def _adopted(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         tensors = self.declaration.tensors

@@ -39,6 +39,14 @@ def fresh_view(
     return view, view.size
 
 
+def output_shape(buffer: Buffer, sizing: Sizing) -> tuple[int, ...]:
+    """With a first axis that spans several of the inputs' unfolded again."""
+    shape = concrete(buffer.shape, sizing.sizes)
+    first = term_of(buffer.shape[0]) if shape else None
+    spans: Mapping[Any, tuple[int, ...]] = sizing.spans
+    return (*spans[first], *shape[1:]) if first in spans and not buffer.bank else shape
+
+
 def layout_of(addressing: str) -> str:
     return _LAYOUTS.get(addressing, "linear")
 
@@ -129,16 +137,9 @@ class Outputs:
         self.copies.append((target, source))
         return itemgetter(given.slot), False
 
-    def _shape(self, buffer: Buffer) -> tuple[int, ...]:
-        """With a first axis that spans several of the inputs' unfolded again."""
-        shape = concrete(buffer.shape, self.sizing.sizes)
-        first = term_of(buffer.shape[0]) if shape else None
-        spans: Mapping[Any, tuple[int, ...]] = self.sizing.spans
-        return (*spans[first], *shape[1:]) if first in spans and not buffer.bank else shape
-
     def _array(self, buffer: Buffer, given: Operand | None) -> int:
         if given is None:
-            shape = self._shape(buffer)
+            shape = output_shape(buffer, self.sizing)
             view, size = fresh_view(
                 shape, buffer.dtype, buffer.addressing, buffer.bank, self.device
             )
@@ -167,7 +168,11 @@ class Outputs:
         if buffer.addressing == "tiled" and buffer.partial:
             return place_grouped(buffer, given, shape)
         wanted = fresh_view(
-            self._shape(buffer), buffer.dtype, buffer.addressing, buffer.bank, self.device
+            output_shape(buffer, self.sizing),
+            buffer.dtype,
+            buffer.addressing,
+            buffer.bank,
+            self.device,
         )[0]
         # Rows that span several axes may also come as one, and a lone element in any shape.
         fits = view.shape in (wanted.shape, shape) or (view.size == 1 and not shape)
