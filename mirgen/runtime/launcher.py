@@ -17,8 +17,8 @@ from mirgen.runtime.call import Call
 from mirgen.runtime.execution import KernelRunner
 from mirgen.runtime.operands import ForeignArrayError, adopted, flatten
 from mirgen.runtime.packing import picker
-from mirgen.runtime.record import note_use
 from mirgen.runtime.pytorch import is_compiling, run_while_compiling
+from mirgen.runtime.record import note_use
 from mirgen.runtime.shortcut import MISS, Shortcut, write_shortcut
 from mirgen.runtime.variant import Variant, variant_key
 
