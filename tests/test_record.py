@@ -130,7 +130,7 @@ def test_half_a_line_is_an_error_until_it_is_written_whole(used):
     [
         lambda text: (codecs.BOM_UTF8 + text.encode()) * 2,
         lambda text: text.replace("\n", " \r\n\r\n").encode("utf-16"),
-        lambda text: f"# Recorded in staging\n{text.rstrip()}".encode(),
+        lambda text: f"# Recorded in staging\n// on Monday\n{text.rstrip()}".encode(),
     ],
 )
 def test_a_record_survives_editors(save, used):
@@ -138,6 +138,11 @@ def test_a_record_survives_editors(save, used):
     RECORD.write_bytes(save(RECORD.read_text()))
     variants, problems = read_record(RECORD)
     assert ({one.label for one in variants}, problems) == ({"double(width=8)"}, [])
+
+
+def test_an_empty_record_proves_nothing(mirgen):
+    RECORD.touch()
+    assert "run.jsonl is empty" in mirgen(WARM, 1)
 
 
 def test_a_later_version_is_named():

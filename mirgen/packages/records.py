@@ -37,7 +37,7 @@ def read_record(path: Path) -> tuple[list[Variant], list[str]]:
     finder = _Finder(path.absolute().parent)
     variants, problems = [], []
     for number, line in enumerate(lines, 1):
-        if not line or line.startswith("#"):
+        if not line or line.startswith(("#", "//")):
             continue
         try:
             variants.append(finder.variant(json.loads(line)))
@@ -58,6 +58,8 @@ def _lines(path: Path) -> list[str]:
     except OSError as error:
         raise MirgenError(f"cannot read {path} ({error.strerror})") from None
     text = contents.decode(json.detect_encoding(contents), errors="replace")
+    if not text.strip():
+        raise MirgenError(f"{path} is empty; run the program with MIRGEN_RECORD set to it")
     if VERSION_KEY not in text:
         raise MirgenError(
             f"{path} is not a record; name a .py spec, a package, a file that MIRGEN_RECORD "
