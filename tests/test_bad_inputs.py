@@ -47,13 +47,14 @@ BAD_NORMS = [
     ({"x": BANK}, "x is nvfp4, but must be bf16 or f16"),
     ({"x": normal(4, 320)[:, ::2]}, "x has strides (320, 2), but its last axis must be contiguous"),
     ({"x": normal(4, 24), "weight": normal(24)}, "hidden is 24 (from x, axis 1), but must be a"),
+    ({"x": X[:, :0], "weight": WEIGHT[:0]}, "hidden is 0 (from x, axis 1), but must be at least 1"),
     ({"x": np.ndarray((4, 160), bf16, filled(1281), 1)}, "x does not start on a multiple of"),
     ({"weight": normal(159)}, "weight has shape (159,), but hidden is 160 (from x, axis 1)"),
     ({"weight": normal(1, 160)}, "weight has shape (1, 160), but must be [hidden]"),
     ({"weight": WEIGHT.astype(f16)}, "weight is f16, but must match x, which is bf16"),
     ({"global_scale": np.ones(2, f32)}, "global_scale has shape (2,)"),
     ({"global_scale": np.ones(1)}, "global_scale is float64, but must be f32"),
-    ({"global_scale": "amax"}, "global_scale must be an array, not 'amax'"),
+    ({"global_scale": "amax"}, "global_scale must be an array or a float, not 'amax'"),
     *(
         ({"global_scale": g}, "global_scale must be finite and positive")
         for g in (0.0, -1.0, 1e-50, 1e39, 10**40, np.inf, np.nan)
@@ -148,10 +149,14 @@ def test_leading_axes_that_take_three_strides(backend):
 @pytest.mark.parametrize(
     ("args", "options", "message"),
     [
-        (["nvfp4"], {}, "format must be"),
+        (["nvfp4"], {}, "not 'nvfp4'; pass mirgen's own object"),
         ([[]], {}, "format must be"),
         ([mg.nvfp4], {}, "nvfp4 needs a global_scale"),
-        ([mg.nvfp4, "max"], {}, "global_scale must be an array, 'amax' or None, not 'max'"),
+        (
+            [mg.nvfp4, "max"],
+            {},
+            "global_scale must be an array, a float, 'amax' or None, not 'max'",
+        ),
         ([mg.mxfp4, 1.0], {}, "mxfp4 takes no global_scale"),
         ([mg.fp8_group128], {}, "fp8_group128 needs rows of a multiple of 128"),
         ([mg.mxfp4], {"layout": "column"}, "the layout of mxfp4 is 'linear', 'tiled' or 'grouped'"),

@@ -63,8 +63,16 @@ def refusal(*arguments, **options):
         ("return x % 2", "take integers"),
         ("return x ** 0.5", "** takes a whole power"),
         ("return x + np.ones(24)", "pass it as an mg.Tensor"),
-        ("return np.exp(x)", "TypeError"),
-        ("return x.T", "AttributeError"),
+        ("return np.ones(24) + x", "pass it as an mg.Tensor"),
+        ("return np.exp(x)", "NumPy cannot compute with a value"),
+        ("return np.mean(x, axis=-1)", "NumPy cannot compute with a value"),
+        ("return x.T", "no .T; use mg.matmul"),
+        ("return x @ y", "no @; mg.matmul"),
+        ("return x.float()", "no .float; use .to(type)"),
+        ("return x.mean(-1)", "no .mean; use operators and functions"),
+        ("return mg.max(x, y)", "mg.maximum"),
+        ("return mg.sum(x, dim=-1)", "TypeError"),
+        ("return mg.quantize(x, mg.fp8_row, rule='floor')", "rule must be"),
         ("x[:, 0] = 1", "values do not change"),
         ("x.store(y)", "mutable=True"),
         ("y.store(x); y.store(x)", "y is stored twice"),
@@ -97,6 +105,7 @@ def test_a_mistake_in_the_body_names_its_line(tmp_path, body, message):
         ("x=row, y=mg.Tensor(mg.f32, mg.Dim('hidden'))", "x, y", "two different dims"),
         ("x=row, y=mg.Scalar(mg.f32, min=0)", "x, y=-1.0", "the default of y"),
         ("x=row, variants=[{'hiden': 8}]", "x", "'hiden' is not a static dim"),
+        ("x=row, variants=[{hidden: 8}]", "x", 'so write "hidden"'),
         ("x=row, schedule=mg.Schedule(threads_per_row=48)", "x", "impossible schedule"),
         ("x=row, schedule=mg.Schedule(threads_per_row=512, rows_per_block=4)", "x", "impossible"),
         ("x=row, schedule=mg.Schedule(vector=3)", "x", "impossible schedule"),
@@ -120,6 +129,25 @@ def test_a_wrong_result_names_the_operator(tmp_path, body, message):
     found = refusal(tmp_path, body=body)
     assert found.startswith(f"spec.py:{DECORATOR_LINE}: ")
     assert message in found
+
+
+@pytest.mark.parametrize(
+    ("function", "count", "message"),
+    [(mg.silu, 1, "mirgen.ops takes arrays"), (mg.matmul, 2, "ops.linear takes arrays")],
+)
+def test_a_function_of_the_language_refuses_arrays(function, count, message):
+    with pytest.raises(mg.MirgenError, match=message):
+        function(*[normal(4, 32)] * count)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64, np.int64])
+def test_a_numpy_scalar_may_come_first(kind):
+    @mg.operator(x=mg.Tensor(mg.f32, 24))
+    def op(x):
+        return mg.where(kind(0) < x, kind(2) * x, kind(1) - x)
+
+    x = normal(24, dtype=f32)
+    assert_same(op(x), np.where(x > 0, 2 * x, 1 - x))
 
 
 @pytest.mark.backends("emulator", "cupy")

@@ -105,3 +105,8 @@ def test_a_loop_gives_the_matrices_of_a_bank(bank):
 def test_slices_that_it_refuses(q, key, message):
     with pytest.raises(mg.MirgenError, match=re.escape(message)):
         q[key]
+
+
+def test_numpy_cannot_take_it_for_an_array():
+    with pytest.raises(mg.MirgenError, match="dequantize gives its values"):
+        np.asarray(BANK)

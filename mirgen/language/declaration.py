@@ -15,7 +15,7 @@ from mirgen.language.locations import Location
 from mirgen.language.names import check_name
 from mirgen.language.parameters import Choice, Parameter, Scalar, Tensor, either, is_int
 from mirgen.language.requests import Schedule
-from mirgen.language.types import i64
+from mirgen.language.types import DType, Format, i64
 
 # What makes a variant: each static dim's size, each choice's value, and for each tensor its type
 # (or the None or keyword that stands in for it).
@@ -134,6 +134,8 @@ class Declaration:
         static = [name for name, dim in self.dims.items() if dim.static]
         chosen = [name for name, own in self.parameters.items() if isinstance(own, Choice | Tensor)]
         for name in partial:
+            if not isinstance(name, str):
+                raise MirgenError(f'the keys are strings, so write "{name}"')
             if name not in static and name not in chosen:
                 known = ", ".join([*static, *chosen])
                 raise MirgenError(f"{name!r} is not a static dim, choice or tensor ({known})")
@@ -179,7 +181,7 @@ class Declaration:
             if name not in partial and (choice in picks or not choice.allows(value)):
                 value = picks[choice][1] if choice in picks else choice.values[0]
             if not choice.allows(value):
-                raise MirgenError(f"{name} must be {choice}, not {value!r}")
+                raise MirgenError(f"{name} must be {choice}, not {value!r}{_hint(choice, value)}")
             first, picked = picks.setdefault(choice, (name, value))
             if picked != value:
                 raise MirgenError(
@@ -280,6 +282,14 @@ class Declaration:
                 raise self.location.error(f"unknown dim {dim}: it is in no shape of {self.name}")
 
 
+def _hint(choice: Choice, value: object) -> str:
+    """For a type given as a string or as another library's, which may look just like ours."""
+    takes_types = any(isinstance(one, DType | Format) for one in choice.values)
+    if not takes_types or isinstance(value, DType | Format | None):
+        return ""
+    return "; pass mirgen's own object, as in mg.bf16 or mg.nvfp4"
+
+
 def _shown(value: object) -> str:
     # A function's repr holds its address, and a label goes into the kernel's text.
     return (
@@ -298,7 +308,8 @@ def check_size(dim: Dim, size: Any, origin: str = "") -> None:
     if not is_int(size):
         raise MirgenError(f"{dim} must be an int, not {size!r}")
     if not dim.static <= size < 2**63:
-        raise MirgenError(f"{dim} is {size}{origin}, but must be from {int(dim.static)} to 2^63")
+        bound = "below 2^63" if size > 0 else f"at least {int(dim.static)}"
+        raise MirgenError(f"{dim} is {size}{origin}, but must be {bound}")
     if dim.max is not None and size > dim.max:
         raise MirgenError(f"{dim} is {size}{origin}, but must be at most {dim.max}")
     if size % dim.multiple_of:

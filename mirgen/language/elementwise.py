@@ -32,6 +32,8 @@ def constant(value: Any) -> Node:
     if is_number(value):
         with np.errstate(over="ignore"):
             return builder.add("constant", (), (), f32, float(np.float32(value)))
+    if builder.active.get() is None:
+        raise mistake("this function is for the body of an operator; mirgen.ops takes arrays")
     advice = "; pass it as an mg.Tensor" if isinstance(value, np.ndarray | list) else ""
     raise mistake(f"expected a value or a number, not {type(value).__name__}{advice}")
 

@@ -27,6 +27,8 @@ def sum(x: Value, axis: int = -1) -> Value:
 
 def max(x: Value, axis: int = -1) -> Value:
     """The maximum over a static axis, which is kept with size 1. It passes NaN on."""
+    if isinstance(axis, Value | float):
+        raise mistake("mg.max reduces an axis; the larger of two values is mg.maximum")
     return _reduce("max", x, axis)
 
 

@@ -38,7 +38,9 @@ tracer: ContextVar[tuple[FrameType, Location] | None] = ContextVar("tracer", def
 
 def _is_ours(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__", "")
-    return module.startswith("mirgen.") and not module.startswith("mirgen.specs")
+    # A call may reach us through attrs or NumPy, whose lines are not the spec's either.
+    passing = module.startswith(("mirgen.", "attr.", "numpy."))
+    return passing and not module.startswith("mirgen.specs")
 
 
 def spec_frame() -> FrameType | None:

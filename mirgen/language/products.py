@@ -20,7 +20,7 @@ def matmul(x: Value, weight: Value, groups: Groups | None = None) -> Value:
     `weight` is a parameter, in x's type or in nvfp4, mxfp4 or mxfp8. x is bf16, f16 or quantized.
     """
     if not isinstance(x, Value) or not isinstance(weight, Value):
-        raise mistake("matmul takes two values")
+        raise mistake("matmul takes two values, in an operator's body; ops.linear takes arrays")
     if not isinstance(groups, Groups | None):
         raise mistake(f"groups must be an mg.Groups, not {type(groups).__name__}")
     if (

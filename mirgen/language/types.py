@@ -48,7 +48,6 @@ boolean = DType("boolean", 8, "bool", np.bool_)
 
 TENSOR_TYPES = (bf16, f16, f32, e4m3, i32, u32, i64, u8)
 ID_TYPES = (i32, u32, i64)
-LAYOUTS = ("linear", "tiled", "column")
 
 _RULES = {e4m3: ("nearest",), f32: ("nearest",), e8m0: ("rceil", "floor")}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from mirgen.language import builder, elementwise, indexing
 from mirgen.language.dims import Extent, show_shape
@@ -13,6 +13,20 @@ from mirgen.language.parameters import is_int
 from mirgen.language.types import DType, Format, f32
 
 Operand: TypeAlias = "Value | float | Extent"
+
+# What to write in place of the methods that NumPy and PyTorch have taught people.
+_ADVICE = {
+    name: advice
+    for names, advice in {
+        "astype float half bfloat16 type_as": ".to(type)",
+        "view flatten unflatten squeeze": ".reshape",
+        "unsqueeze": "None, as in x[:, None]",
+        "size ndim dim": ".shape",
+        "chunk split": "slices, as in x[..., :n]",
+        "T t transpose": "mg.matmul(x, w), which is x @ w.T",
+    }.items()
+    for name in names.split()
+}
 
 
 def node_of(operand: object) -> Node:
@@ -33,8 +47,8 @@ def _binary(op: str, swapped: bool = False) -> Callable[[Value, Operand], Value]
 class Value:
     """A tensor inside a spec. Floats are f32 until `.to` rounds them, and integers are i64."""
 
-    # NumPy's scalars then leave arithmetic to us, and its functions refuse us.
-    __array_ufunc__ = None
+    # NumPy's scalars then leave arithmetic to us, and its functions reach `__array__`.
+    __array_priority__ = 1000
 
     def __init__(self, node: Node) -> None:
         self._own_node = node
@@ -154,6 +168,16 @@ class Value:
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise mistake("values do not change; use mg.where or mg.concat, or .store on a tensor")
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise mistake("values have no @; mg.matmul(x, w) is x @ w.T")
+
+    # Hidden from type checkers, which would otherwise accept any attribute.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = _ADVICE.get(name, "operators and functions, as in mg.sum(x)")
+            raise AttributeError(f"a value has no .{name}; use {advice}")
 
     def __repr__(self) -> str:
         return f"Value({self.dtype}, {show_shape(self.shape)})"

@@ -10,7 +10,7 @@ import attrs
 
 from mirgen.errors import MirgenError
 from mirgen.language.declaration import Declaration, Settings
-from mirgen.language.dims import Extent, concrete, evaluate
+from mirgen.language.dims import Dim, Extent, concrete, evaluate
 from mirgen.language.graph import Buffer, Program, RowLaunch, reachable
 from mirgen.language.parameters import Choice, Scalar, Tensor, either
 from mirgen.language.sizing import Sizing, settle
@@ -88,6 +88,8 @@ def _type_of(tensor: Tensor, operand: Operand | QuantizedOperand, value: Any) ->
     else:
         forms = ["an array"] * any(isinstance(one, DType) for one in types.values)
         forms += ["an mg.QuantizedTensor"] * any(isinstance(one, Format) for one in types.values)
+        may_be_scalar = all(isinstance(dim, Dim) and dim.only_if for dim in tensor.dims)
+        forms += ["a float"] * (types.allows(f32) and may_be_scalar and not tensor.mutable)
         forms += [*map(repr, tensor.keywords), *["None"] * tensor.optional]
         shown = repr(value) if isinstance(value, str | None) else type(value).__name__
         raise MirgenError(f"{operand.name} must be {either(forms)}, not {shown}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from mirgen.errors import MirgenError
 from mirgen.language.parameters import either, is_int, is_number
@@ -127,6 +127,9 @@ class QuantizedTensor(Generic[ArrayT]):
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self._format}, shape={self.shape}, layout={self._layout!r})"
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise MirgenError(f"{self} is no array; ops.dequantize gives its values")
 
     def __len__(self) -> int:
         return self.shape[0]
