@@ -144,7 +144,6 @@ def fit(
     split: int = 1,
     units: int = 1,
     blocks: int = 1,
-    mode: int = 0,
 ) -> Tiling:
     """The tiling with as many stages as fit. Stages shrink until there are three."""
     loads_scales = any(one.block and not one.packed for one in problem.passes)
@@ -153,7 +152,7 @@ def fit(
     ) // blocks - _SHARED_OVERHEAD
     budget = budget if wgmma else min(budget, _PORTABLE_SHARED)
     depth = max(1, slots // problem.products)
-    tiling = Tiling(wgmma, tokens, teams, depth, split, units, _MAX_STAGES, blocks, mode=mode)
+    tiling = Tiling(wgmma, tokens, teams, depth, split, units, _MAX_STAGES, blocks)
     while tiling.shared_bytes(problem) > budget:
         if tiling.stages > 3 or tiling.units * tiling.split == 1:
             tiling = attrs.evolve(tiling, stages=tiling.stages - 1)

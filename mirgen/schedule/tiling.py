@@ -70,7 +70,6 @@ class Tiling:
     stages: int
     blocks_per_sm: int
     aligned: bool = True
-    mode: int = 0
 
     @property
     def name(self) -> str:
