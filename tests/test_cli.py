@@ -45,6 +45,11 @@ def test_generate_and_check(run):
     assert "1 written" in run("generate spec.py --out k")
 
 
+def test_a_package_does_not_hide_its_spec(run):
+    assert "would hide spec.py" in run("generate spec.py --out spec", 1)
+    assert not Path("spec").exists()
+
+
 def test_a_spec_does_not_replace_the_stock_package(run, monkeypatch):
     monkeypatch.setattr(sys.modules["mirgen.cli.generate"], "_STOCK_PACKAGE", Path("generated"))
     assert "holds the stock operators" in run("generate spec.py", 1)

@@ -27,6 +27,9 @@ def generate(
     loaded = load_specs(specs or [])
     if out.resolve() == _STOCK_PACKAGE.resolve() and any(spec.namespace for spec in loaded):
         raise MirgenError(f"{out} holds the stock operators; name another folder with --out")
+    for spec_file in specs or []:
+        if spec_file.resolve().with_suffix("") == out.resolve():
+            raise MirgenError(f"a package {out} would hide {spec_file} from imports; rename one")
     contents = package_contents(loaded)
     drift = find_drift(out, contents) if check else update_folder(out, contents)
     if check and drift:
