@@ -14,7 +14,7 @@ _PANELS = {
     "gpt-oss mxfp4 uniform": "gpt-oss-20b MoE layer, MXFP4",
 }
 # Each column of the results, with its legend entry and line style.
-_LINES = {
+_LINES: dict[str, tuple[str, dict[str, Any]]] = {
     "mirgen": ("mirgen", {"color": "#0b6e4f", "marker": "o", "linewidth": 2.2, "zorder": 3}),
     "Humming": ("Humming", {"color": "#d1495b", "marker": "s"}),
     "torch bf16": ("PyTorch, bf16 weights", {"color": "#5b7db1", "marker": "^"}),
