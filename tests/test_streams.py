@@ -1,5 +1,7 @@
 """What only a GPU shows: streams, graphs, devices, memory and very large tensors."""
 
+import gc
+
 import formulas
 import numpy as np
 import pytest
@@ -13,6 +15,12 @@ pytestmark = pytest.mark.backends("cupy")
 both_libraries = pytest.mark.backends("cupy", "torch")
 
 X, NEXT_X = normal(37, 160), normal(37, 160, seed=1) * bf16(3)
+
+
+@pytest.fixture(autouse=True)
+def no_dead_graphs():
+    """Destroying an earlier test's CUDA graph during a capture would invalidate the capture."""
+    gc.collect()
 
 
 def assert_is_amax_nvfp4(q, x):
