@@ -107,8 +107,8 @@ class Callbacks:
             "live", "bool", f"own_chunk < chunks && batch.token({item}) < tokens", spread
         )
         body = tuple(guarded([live, *one.conditions], one.code) for one in statements)
-        fetch = _routine(locals, Routine(head=("batch.fetch(products);",)))
-        result = _routine(locals, Routine(variable=loop, body=body))
+        fetch = locals.routine(Routine(head=("batch.fetch(products);",)))
+        result = locals.routine(Routine(variable=loop, body=body))
         emitter = _emitter(locals, [fetch, result])
         loads = [local for local in emitter.order if local.words]
         early = emitter.ahead(loads, "Loads go first, and land while the sums change hands.")
@@ -123,7 +123,7 @@ class Callbacks:
 
 def _returning(lowering: Lowering, roots: Sequence[Node], code: str) -> list[str]:
     _lower(lowering, roots, {})
-    result = _routine(lowering.locals, Routine(body=(f"return {code};",)))
+    result = lowering.locals.routine(Routine(body=(f"return {code};",)))
     return _emitter(lowering.locals, [result]).lines([result])
 
 
@@ -136,12 +136,6 @@ def _lower(lowering: Lowering, roots: Sequence[Node], known: Mapping[Node, Formu
         else:
             lowering.define(node, fragments)
     lowering.finish()
-
-
-def _routine(locals: Locals, definition: Routine) -> Local:
-    local = locals.new("", "")
-    local.definition = definition
-    return local
 
 
 def _emitter(locals: Locals, results: Sequence[Local]) -> Emitter:

@@ -161,6 +161,12 @@ class Locals:
             local.definition, local.named = Formula(code, simple=False), True
         return self._shared[type, code]
 
+    def routine(self, definition: Routine) -> Local:
+        """Statements that define no value."""
+        local = self.new("", "")
+        local.definition = definition
+        return local
+
     def loop(self, hint: str, size: int, unrolled: bool) -> Local:
         variable = self.new(hint, "int")
         variable.spread = Spread(loops=frozenset({variable}))

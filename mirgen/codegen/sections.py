@@ -130,11 +130,7 @@ class SectionWriter:
         )
 
     def _emit(self, namer: Namer, fence: bool) -> list[str]:
-        def routine(definition: Routine) -> Local:
-            local = self._locals.new("", "")
-            local.definition = definition
-            return local
-
+        routine = self._locals.routine
         loops = self._loops.items()
         stores = [routine(Routine(variable=step, body=tuple(lines))) for step, (lines, _) in loops]
         before = []
