@@ -238,6 +238,10 @@ struct ScaleLayout {
     return matrix * matrix_stride + (tiles_per_row ? tiled_offset(row, column, tiles_per_row)
                                                    : row * row_stride + column * column_stride);
   }
+  __device__ int column_step() const { return tiles_per_row ? 1 : column_stride; }
+  __device__ int in_row(u32 column) const {
+    return tiles_per_row ? column / 4 * 512 + column % 4 : column * column_stride;
+  }
 };
 
 template <class Element, int BYTES>

@@ -72,11 +72,6 @@ __device__ inline void wait_for_earlier_kernel() {
 #endif
 }
 
-// Safe before that wait too, since L2 sees every later write.
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
-}
-
 __device__ inline unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -85,6 +80,12 @@ __device__ inline unsigned shared_address(const void* pointer) {
 __device__ inline void copy_async(void* target, const void* source, bool live) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(shared_address(target)), "l"(source), "r"(live ? 16 : 0) : "memory");
+}
+
+// The same for a word, of which the first `live` bytes exist. Its neighbours follow it into L2.
+__device__ inline void copy_word_async(void* target, const void* source, int live) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
+               :: "r"(shared_address(target)), "l"(source), "r"(live) : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -104,6 +105,12 @@ __device__ inline void sync_team(int id, int threads) {
 __device__ inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
   unsigned result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+__device__ inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 
@@ -203,11 +210,14 @@ __device__ inline void copy_box(void* target, const TensorMap* map, int matrix, 
                : "memory");
 }
 
-// The reverse of load_matrices.
-__device__ inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               :: "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
+// These two start what copy_bulk and copy_box would read on its way into L2.
+__device__ inline void prefetch_bulk(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
+}
+
+__device__ inline void prefetch_box(const TensorMap* map, int matrix, int row, int byte) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :: "l"(map), "r"(byte), "r"(row), "r"(matrix));
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -411,6 +421,10 @@ struct ScaleLayout {
     return matrix * matrix_stride + (tiles_per_row ? tiled_offset(row, column, tiles_per_row)
                                                    : row * row_stride + column * column_stride);
   }
+  __device__ int column_step() const { return tiles_per_row ? 1 : column_stride; }
+  __device__ int in_row(u32 column) const {
+    return tiles_per_row ? column / 4 * 512 + column % 4 : column * column_stride;
+  }
 };
 
 __device__ inline float exp_approx(float x) { return exp2_approx(x * 1.442695041f); }
@@ -457,14 +471,17 @@ __device__ inline int panel_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx
 template <class T>
 struct Pairs {
   static constexpr bool IS_BF16 = T::MANTISSA_BITS == 7;
-  // With its fields in T's places, an E2M1 code is its value divided by this.
-  static constexpr u32 FP4_FACTOR = IS_BF16 ? 0x7E807E80 : 0x74007400;  // 2^126 or 2^14
 
   __device__ static u32 multiply(u32 a, u32 b) {
     if constexpr (IS_BF16) return multiply_bf16x2(a, b);
     else return multiply_f16x2(a, b);
   }
+  __device__ static u32 fma(u32 a, u32 b, u32 c) {
+    if constexpr (IS_BF16) return fma_bf16x2(a, b, c);
+    else return fma_f16x2(a, b, c);
+  }
   // From the sign in bit 15 and the magnitude in bits 6 to 8 of each half, with anything between.
+  // That is an E2M1 code's value times 2^-126 in bf16, or 2^-14 in f16.
   __device__ static u32 from_fields(u32 fields) {
     return IS_BF16 ? fields & 0x81C081C0 : (fields & 0x80008000) | (fields << 3 & 0x0E000E00);
   }
@@ -474,7 +491,7 @@ struct Pairs {
 // little, most of them to the left, bring a pair's fields into position.
 struct PackedFp4Codes {
   static constexpr int ROW_BYTES = 32, PITCH = 32;
-  static constexpr bool IS_FP4 = true, PERMUTES_X = false;
+  static constexpr bool OFFSET = false;
   Vector<u8, 16> own;
 
   __device__ void read(const u8* unit, int) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
@@ -488,16 +505,6 @@ struct PackedFp4Codes {
   }
 };
 
-// Eight neighbouring values of x as the pairs that StoredFp4Codes makes: those of two steps.
-__device__ inline void permute_like_stored(const u8* piece, u32 (&pairs)[4]) {
-  const Vector<u8, 16> own = load<16, true>(piece);
-  UNROLL for (int p = 0; p < 4; ++p) {
-    pairs[p] = __byte_perm(own.words[p / 2], own.words[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
-  }
-}
-
-// Each is held times FP4_FACTOR / 128, which T can hold exactly, so one exact multiplication
-// decodes a pair. The sums then lack a factor of 128.
 struct E4m3Scales {
   static constexpr int BLOCKS = 4;
   template <class T>
@@ -505,60 +512,53 @@ struct E4m3Scales {
 
   template <class T>
   __device__ static u32 from_stored(u32 upper, u32 lower) {
-    constexpr float FOLD = Pairs<T>::IS_BF16 ? 0x1p119f : 0x1p7f;
     const u32 codes = upper | lower << 8;
-    const float values[2] = {e4m3::unpack(codes, 0) * FOLD, e4m3::unpack(codes, 1) * FOLD};
+    const float values[2] = {e4m3::unpack(codes, 0), e4m3::unpack(codes, 1)};
     return T::pack(values);
   }
-  // A packed scale is bits 7 to 14 of that f16. The bf16 has the same ones, under three 1 bits.
+  // Times 2^119 in bf16 or 2^7 in f16, so the sums lack a factor of 128. A packed scale is
+  // bits 7 to 14 of that f16. The bf16 has the same ones, under three 1 bits.
   template <class T>
   __device__ static u32 from_packed(u32 bytes, int odd) {
     if constexpr (Pairs<T>::IS_BF16) return mask_and_set(odd ? bytes >> 4 : bytes << 4, 0x0FF00FF0, 0x70007000);
     else return (odd ? bytes >> 1 : bytes << 7) & 0x7F807F80;
   }
-  template <class T, bool IS_FP4>
-  __device__ static u32 apply(u32 pair, u32 scale) { return Pairs<T>::multiply(pair, scale); }
 };
 
 // One thread's share of a unit.
 template <class T, class Codes, class Scales, bool IS_PACKED>
 struct Weights {
-  static constexpr bool PACKED = IS_PACKED;
+  static constexpr bool PACKED = IS_PACKED, SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
   static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
-  // A unit in shared memory. Scales as stored are too narrow and too unaligned to be copied there.
-  static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
-  static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
-  static constexpr bool SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
-  static constexpr bool PERMUTES_X = Codes::PERMUTES_X;
-  // A thread's columns lie in one block for each half of the unit, or if packed for each step.
-  static constexpr int OWN_BLOCKS = PACKED ? BLOCKS : 2;
+  static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = 64 * BLOCKS;
+  static constexpr bool STORED_SCALES = BLOCKS && !PACKED;
   Codes codes;
-  u32 scales[OWN_BLOCKS];
+  u32 scales[BLOCKS ? BLOCKS : 1];
 
-  // For weights that are not packed, `own` is the pair of scales of block lane % BLOCKS.
-  __device__ void read(const u8* rows, int byte, const u8* unit_scales, u32 own) {
-    codes.read(rows, byte);
-    if constexpr (PACKED) {
-      const auto bytes = load<2 * BLOCKS, true>(unit_scales + threadIdx.x % 128 / 4 * 2 * BLOCKS);
-      UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
-      }
-    } else if constexpr (LOADS_SCALES) {
-      UNROLL for (int half = 0; half < 2; ++half) {
-        scales[half] = __shfl_sync(0xFFFFFFFF, own, BLOCKS == 2 ? half : 2 * half + threadIdx.x / 2 % 2, 4);
-      }
+  __device__ void read_packed_scales(const u8* unit) {
+    const auto bytes = load<2 * BLOCKS, true>(unit + threadIdx.x % 128 / 4 * 2 * BLOCKS);
+    UNROLL for (int block = 0; block < BLOCKS; ++block) {
+      scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
     }
   }
-  __device__ static u32 scale_pair(const u32 (&stored)[2]) {
-    return Scales::template from_stored<T>(stored[0], stored[1]);
+  // The lanes that share two rows convert one block each.
+  __device__ void read_stored_scales(const u8* upper, const u8* lower) {
+    const u32 own = Scales::template from_stored<T>(upper[threadIdx.x % BLOCKS], lower[threadIdx.x % BLOCKS]);
+    UNROLL for (int block = 0; block < BLOCKS; ++block) scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
-    if constexpr (BLOCKS > 0) {
-      const u32 both = scales[step * OWN_BLOCKS / 4];
+    if constexpr (BLOCKS > 0 && (ROW_BYTES == 32 || !SCALES_SUMS)) {
+      // In place of the scale, what brings FP4 codes to their values in f16: 2^14 or 2^7.
+      const u32 both = !SCALES_SUMS ? scales[step * BLOCKS / 4] : PACKED ? 0x74007400 : 0x58005800;
       UNROLL for (int pair = 0; pair < 4; ++pair) {
-        const u32 scale = pair % 2 ? repeat_half<true>(both) : repeat_half<false>(both);
-        pairs[pair] = Scales::template apply<T, Codes::IS_FP4>(pairs[pair], scale);
+        const auto own = [&](u32 rows) { return pair % 2 ? repeat_half<true>(rows) : repeat_half<false>(rows); };
+        if constexpr (Codes::OFFSET) {
+          const u32 offsets = Pairs<T>::multiply(both, Codes::template MINUS_OFFSET<T>);
+          pairs[pair] = Pairs<T>::fma(pairs[pair], own(both), own(offsets));
+        } else {
+          pairs[pair] = Pairs<T>::multiply(pairs[pair], own(both));
+        }
       }
     }
   }
@@ -571,32 +571,6 @@ struct Matrices {
 
   __device__ const u8* row(i64 matrix, i64 row) const {
     return data + matrix * matrix_stride + row * row_stride;
-  }
-};
-
-// Reads the scales of this thread's two rows from global memory, in any layout.
-template <int BLOCKS, int COLUMNS>
-struct ScaleReader {
-  const u8* rows[2];
-  int column_stride, quad_stride;
-
-  // `first_row` counts through all the matrices, and `last_row` is the last of this one.
-  __device__ void open(const u8* scales, const ScaleLayout& layout, i64 first_row, i64 last_row) {
-    column_stride = layout.tiles_per_row ? 1 : layout.column_stride;
-    quad_stride = layout.tiles_per_row ? 512 : 4 * column_stride;
-    const int per_sector = layout.tiles_per_row ? 4 : 32;
-    UNROLL for (int i = 0; i < 2; ++i) {
-      rows[i] = scales + layout.offset(min(first_row + panel_row() + 8 * i, last_row), 0);
-      // Reading a stage ahead then hides the latency that is left.
-      for (int column = threadIdx.x % 4 * per_sector; column < COLUMNS; column += 4 * per_sector) {
-        prefetch_to_l2(rows[i] + offset(column));
-      }
-    }
-  }
-  __device__ int offset(u32 column) const { return column / 4 * quad_stride + column % 4 * column_stride; }
-  __device__ void read(int unit, u32 (&stored)[2]) const {
-    const int place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
-    UNROLL for (int i = 0; i < 2; ++i) stored[i] = rows[i][place];
   }
 };
 
@@ -707,6 +681,54 @@ struct RowCopier {
   }
 };
 
+// Copies the scales of a stage's panels as they are stored, in any layout: SPAN of each row's
+// COLUMNS. They are too narrow for TMA, so they travel as the aligned words that hold them.
+template <int COLUMNS, int SPAN, int PANELS, int THREADS>
+struct ScaleCopier {
+  // Such rows start anywhere in a word, so each takes one more.
+  static constexpr bool RAGGED = COLUMNS % 4;
+  static constexpr int WORDS = (SPAN + 3) / 4 + RAGGED;
+  static constexpr int LANES = THREADS > 128 ? THREADS / 64 : WORDS > 2 ? 4 : 2;
+  static constexpr int PER_PANEL = 64 * LANES / THREADS;
+  const u8* rows[PANELS][PER_PANEL];
+  // False if this thread has to move bytes itself.
+  bool in_words = true;
+
+  __device__ static int row(int i) { return threadIdx.x % THREADS / LANES + i * THREADS / LANES; }
+  // The bytes before a row's first scale in its first word.
+  __device__ static int lead(const u8* row) { return RAGGED ? u64(row) % 4 : 0; }
+
+  // `locate` gives the address of a row of this panel, among `scales`.
+  template <class Locate>
+  __device__ void open(int panel, const u8* scales, const ScaleLayout& layout, Locate locate) {
+    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
+      const u8* own = rows[panel][i] = locate(row(i));
+      const bool may_lead = RAGGED && !layout.tiles_per_row && own - lead(own) >= scales;
+      in_words &= layout.column_step() == 1 && (u64(own) % 4 == 0 || may_lead);
+    }
+  }
+  __device__ void copy(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
+    UNROLL for (int j = 0; j < PER_PANEL * ((WORDS + LANES - 1) / LANES); ++j) {
+      const int i = j % PER_PANEL, word = j / PER_PANEL * LANES + threadIdx.x % LANES;
+      if (WORDS % LANES && word >= WORDS) continue;
+      const u8* own = rows[panel][i];
+      const int quad = first_column / 4 + word, column = 4 * quad - lead(own);
+      const u8* source = own - lead(own) + quad * (layout.tiles_per_row ? 512 : 4);
+      copy_word_async(target + (row(i) * WORDS + word) * 4, source, max(min(COLUMNS - column, 4), 0));
+    }
+  }
+  __device__ void copy_bytes(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
+    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
+#pragma unroll 1
+      for (int byte = 0; byte < 4 * WORDS; ++byte) {
+        if (byte / 4 % LANES != threadIdx.x % LANES) continue;
+        const u32 column = first_column / 4 * 4 + byte - lead(rows[panel][i]);
+        target[row(i) * WORDS * 4 + byte] = column < COLUMNS ? rows[panel][i][layout.in_row(column)] : 0;
+      }
+    }
+  }
+};
+
 #ifdef __CUDACC__
 // sums[64 x 32] += a[64 x 16] * b[16 x 32], across a warpgroup. `b` describes shared memory.
 __device__ inline void wgmma_bf16(float (&sums)[16], const unsigned (&a)[4], unsigned long long b) {
@@ -733,6 +755,7 @@ constexpr int PRODUCTS = 2, DEPTH = 1, SLOTS = PRODUCTS * DEPTH;
 constexpr int JOBS = 1;
 constexpr int STAGES = 3, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 34816;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
+constexpr int COPY_THREADS = 128;
 // The epilogue takes BATCH tokens at a time. A thread has WIDTH neighbouring columns of ITEMS of them.
 constexpr int BATCH = 16, WIDTH = 8, ITEMS = 1;
 
@@ -830,6 +853,8 @@ struct Stage {
   static constexpr int PANELS = TEAMS * Pass::OWN_SLOTS;
   static constexpr int COUNT = (Pass::K_UNITS + STAGE_UNITS - 1) / STAGE_UNITS;
   static constexpr int SHARED_ROW = Unit::PITCH / Unit::ROW_BYTES;
+  static constexpr int SPAN = STAGE_UNITS * Unit::BLOCKS;
+  using Scales = ScaleCopier<Pass::K * Unit::BLOCKS / 64, SPAN, PANELS, COPY_THREADS>;
   u8* start;
 
   __device__ u8* x(int unit) const { return start + unit * TOKENS * 128; }
@@ -838,8 +863,8 @@ struct Stage {
     return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit - unit % SHARED_ROW) * Unit::CODE_BYTES;
   }
   __device__ static int byte(u32 unit) { return unit % SHARED_ROW * Unit::ROW_BYTES; }
-  __device__ u8* scales(int panel, int unit) const {
-    return codes(PANELS, 0) + (panel * STAGE_UNITS + unit) * Unit::SCALE_BYTES;
+  __device__ u8* scales(int panel) const {
+    return codes(PANELS, 0) + panel * 64 * (Unit::PACKED ? SPAN : 4 * Scales::WORDS);
   }
   __device__ static bool exists(int unit) { return Pass::K_UNITS % STAGE_UNITS == 0 || unit < Pass::K_UNITS; }
   // Which of its matrix's panels this is. Those past the end repeat the last.
@@ -847,43 +872,70 @@ struct Stage {
     const int own = tile.first_panel + panel / Pass::OWN_SLOTS * DEPTH + panel % DEPTH;
     return min(own, (columns(args) - 1) / 64);
   }
+  // In global memory, the scales as stored of one of a panel's rows.
+  __device__ static const u8* scale_row(const Arguments& args, const Tile& tile, int panel, int row) {
+    const int slot = panel % Pass::OWN_SLOTS, own = min(source(args, tile, panel) * 64 + row, columns(args) - 1);
+    return Pass::scales(args, slot) + Pass::layout(args, slot).offset(i64(tile.matrix) * columns(args) + own, 0);
+  }
 };
 
-// Hands a warpgroup its units of weights. Scales as stored are fetched a stage ahead.
+// Copies a tile's scales into each stage, if they are as stored.
+template <class Pass>
+struct StageScales : Stage<Pass>::Scales {
+  static constexpr int PANELS = Stage<Pass>::PANELS, OWN = Pass::OWN_SLOTS;
+
+  __device__ StageScales(const Arguments& args, const Tile& tile) {
+    if constexpr (Pass::Unit::STORED_SCALES) {
+      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        this->open(panel, Pass::scales(args, panel % OWN), Pass::layout(args, panel % OWN),
+                   [&](int row) { return Stage<Pass>::scale_row(args, tile, panel, row); });
+      }
+    }
+  }
+  __device__ void fill(const Arguments& args, Stage<Pass> stage, int number) const {
+    if constexpr (Pass::Unit::STORED_SCALES) {
+      if (this->in_words) {
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+          this->copy(panel, Pass::layout(args, panel % OWN), stage.scales(panel), number * stage.SPAN);
+        }
+      } else {
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+          this->copy_bytes(panel, Pass::layout(args, panel % OWN), stage.scales(panel), number * stage.SPAN);
+        }
+      }
+    }
+  }
+};
+
+// Hands a warpgroup its units of weights.
 template <class Pass>
 struct UnitReader {
   using Unit = typename Pass::Unit;
+  using Scales = typename Stage<Pass>::Scales;
   static constexpr int OWN = Pass::OWN_SLOTS;
-  ScaleReader<Unit::BLOCKS, Pass::K * Unit::BLOCKS / 64> readers[OWN];
-  u32 stored[UNITS][OWN][2], pairs[UNITS][OWN];
+  // Where the scales as stored of this thread's two rows start, among their panel's.
+  int starts[OWN][2];
 
-  __device__ void open(const Arguments& args, const Tile& tile) {
-    if constexpr (Unit::LOADS_SCALES) {
-      const i64 first = i64(tile.matrix) * columns(args);
-      UNROLL for (int slot = 0; slot < OWN; ++slot) {
-        const int panel = Stage<Pass>::source(args, tile, team() * OWN + slot);
-        readers[slot].open(Pass::scales(args, slot), Pass::layout(args, slot), first + panel * 64,
-                           first + columns(args) - 1);
-        UNROLL for (int i = 0; i < UNITS; ++i) readers[slot].read(turn() * UNITS + i, stored[i][slot]);
+  __device__ UnitReader(const Arguments& args, const Tile& tile) {
+    if constexpr (Unit::STORED_SCALES) {
+      UNROLL for (int j = 0; j < 2 * OWN; ++j) {
+        const int slot = j / 2, row = panel_row() + j % 2 * 8;
+        const u8* source = Stage<Pass>::scale_row(args, tile, team() * OWN + slot, row);
+        starts[slot][j % 2] = row * 4 * Scales::WORDS + Scales::lead(source);
       }
     }
   }
-  // Once at the start of each stage, so that the next one's loads have all of this one to land.
-  __device__ void begin_stage(int number) {
-    if constexpr (Unit::LOADS_SCALES) {
-      UNROLL for (int j = 0; j < UNITS * OWN; ++j) {
-        const int i = j / OWN, slot = j % OWN;
-        pairs[i][slot] = Unit::scale_pair(stored[i][slot]);
-        readers[slot].read((number + 1) * STAGE_UNITS + turn() * UNITS + i, stored[i][slot]);
-      }
-    }
-  }
-  __device__ void read(Stage<Pass> stage, int i, Unit (&units)[OWN]) const {
+  __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) const {
     const int unit = turn() * UNITS + i;
     UNROLL for (int slot = 0; slot < OWN; ++slot) {
       const int panel = team() * OWN + slot;
-      units[slot].read(stage.codes(panel, unit), stage.byte(unit), stage.scales(panel, unit),
-                       pairs[i][slot]);
+      units[slot].codes.read(stage.codes(panel, unit), stage.byte(unit));
+      if constexpr (Unit::PACKED) {
+        units[slot].read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
+      } else if constexpr (Unit::STORED_SCALES) {
+        const u8* scales = stage.scales(panel) + number * stage.SPAN % 4 + unit * Unit::BLOCKS;
+        units[slot].read_stored_scales(scales + starts[slot][0], scales + starts[slot][1]);
+      }
     }
   }
 };
@@ -906,6 +958,7 @@ struct Batch {
       if (first != first_token) continue;
       UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
         const int slot = j / (BATCH / 2), i = j % (BATCH / 2);
+        if (first / 2 + i >= TOKENS / 2) continue;
         const int own_token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
         staged[turn()][slot][own_token][panel_row() + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
       }
@@ -962,14 +1015,16 @@ __device__ inline void finish(const Arguments& args, const Tile& tile, u8* share
   for (int first = 0; first < tile.rows; first += BATCH) EPILOGUE(args, tile, {staged, sums, first});
 }
 
-// One warp starts the bulk copies. Gathered rows, which TMA cannot fetch, take a whole warpgroup.
-constexpr bool ANY_GATHERS = true;
-constexpr int COPY_THREADS = ANY_GATHERS ? 128 : 32;
+// One thread starts the bulk copies. What TMA cannot fetch takes a whole warpgroup.
+constexpr bool ALL_COPY = COPY_THREADS > 32;
+// Whether the kernel before has no say in the tiles, so that one can be found while it runs.
+constexpr bool EARLY = false;
 // The steps of 16 columns that are decoded while the ones before them are being multiplied.
 constexpr int STEPS_AT_ONCE = SLOTS > 1 || TOKENS > 128 ? 1 : 2;
+constexpr bool READ_AHEAD = false;
 
 // The ring of stages, and one thread's place in it. `filled` ends a phase when a stage's copies
-// have landed, and `freed` when every multiplying warp has finished with it. A tile travels with
+// have landed, and `freed` when every multiplying thread has finished with it. A tile travels with
 // its first stage, and one with no rows says that there are no more.
 struct Ring {
   struct Control {
@@ -985,10 +1040,7 @@ struct Ring {
   __device__ u64* filled() const { return &control.filled[stage]; }
   __device__ void wait_until_filled() const { barrier_wait(filled(), parity); }
   __device__ void wait_until_freed() const { barrier_wait(&control.freed[stage], parity ^ 1); }
-  __device__ void free(int done) const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier_arrive(&control.freed[done]);
-  }
+  __device__ void free() const { barrier_arrive(&control.freed[stage]); }
   __device__ void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
@@ -1001,7 +1053,7 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
   const int units = min(STAGE_UNITS, Pass::K_UNITS - first_unit);
   // A box is copied whole, even where K ends inside it.
   constexpr int BOX_UNITS = Stage<Pass>::SHARED_ROW;
-  constexpr int WEIGHT_BYTES = Stage<Pass>::PANELS * (Unit::CODE_BYTES + Unit::SCALE_BYTES);
+  constexpr int WEIGHT_BYTES = Stage<Pass>::PANELS * (Unit::CODE_BYTES + Unit::PACKED * Unit::SCALE_BYTES);
   barrier_arrive_expecting(filled, (units + BOX_UNITS - 1) / BOX_UNITS * BOX_UNITS * WEIGHT_BYTES +
                                        (Pass::GATHERS ? 0 : units * TOKENS * 128));
   UNROLL for (int panel = 0; panel < stage.PANELS; ++panel) {
@@ -1011,7 +1063,7 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
       const u8* scales = Pass::scales(args, slot).row(tile.matrix, source);
       copy_bulk(stage.codes(panel, 0), codes + first_unit * Unit::CODE_BYTES,
                 units * Unit::CODE_BYTES, filled);
-      copy_bulk(stage.scales(panel, 0), scales + first_unit * Unit::SCALE_BYTES,
+      copy_bulk(stage.scales(panel), scales + first_unit * Unit::SCALE_BYTES,
                 units * Unit::SCALE_BYTES, filled);
     } else {
       for (int unit = 0; unit < units; unit += BOX_UNITS) {
@@ -1031,6 +1083,7 @@ template <class Pass>
 __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ring) {
   RowCopier<TOKENS, Pass::K, STAGE_UNITS, COPY_THREADS, true> rows;
   if constexpr (Pass::GATHERS) rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
+  const StageScales<Pass> scales(args, tile);
 #pragma unroll 1
   for (int number = 0; number < Stage<Pass>::COUNT; ++number, ring.advance()) {
     ring.wait_until_freed();
@@ -1041,37 +1094,20 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
       copy_in_bulk(args, tile, Stage<Pass>{ring.start()}, number * STAGE_UNITS, ring.filled());
     }
     if constexpr (Pass::GATHERS) rows.copy(ring.start(), number * STAGE_UNITS);
-    if constexpr (ANY_GATHERS) barrier_arrive_after_copies(ring.filled());
+    scales.fill(args, {ring.start()}, number);
+    if (!scales.in_words) {
+      // Only an ordinary arrival publishes ordinary stores.
+      commit_copies();
+      wait_for_copies<0>();
+      barrier_arrive(ring.filled());
+    } else if constexpr (ALL_COPY) {
+      barrier_arrive_after_copies(ring.filled());
+    }
   }
 }
 
 __device__ inline void pin_all(float (&sums)[SLOTS][TOKENS / 2]) {
   UNROLL for (int i = 0; i < SLOTS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
-}
-
-// Permutes, in place, the units of x that this warpgroup reads. Those that read the same ones in
-// other teams share the work. Odd rows take their halves in reverse, to avoid bank conflicts.
-__device__ inline void permute_x(u8* x, int own_turn) {
-  constexpr int WARPS = 4 * TEAMS, PARTS = UNITS * TOKENS / 4;
-  const int lane = threadIdx.x % 32, warp = team() * 4 + threadIdx.x / 32 % 4;
-  u32 pairs[(PARTS + WARPS - 1) / WARPS][4];
-  // A part is half a unit's columns for 8 rows.
-  const auto place = [&](int part, int row, int piece) {
-    return x + swizzled<128>(u32(part) / 2 * 8 + row, u32(part + row) % 2 * 64 + piece * 16);
-  };
-  UNROLL for (int first = 0; first < PARTS; first += WARPS) {
-    if (PARTS % WARPS && first + warp >= PARTS) continue;
-    permute_like_stored(place(first + warp, lane / 4, lane % 4), pairs[first / WARPS]);
-  }
-  __syncwarp();
-  UNROLL for (int first = 0; first < PARTS; first += WARPS) {
-    if (PARTS % WARPS && first + warp >= PARTS) continue;
-    store_matrices(place(first + warp, lane % 8, lane / 8), pairs[first / WARPS]);
-  }
-  fence_async_proxy();
-  UNROLL for (int each = 0; each < SPLIT; ++each) {
-    if (SPLIT == 1 || own_turn == each) sync_team(1 + TEAMS + each, 128 * TEAMS);
-  }
 }
 
 // Each stage ends with nothing in flight. With a wgmma that reads registers in flight across a
@@ -1082,26 +1118,25 @@ __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ri
   constexpr int OWN = Pass::OWN_SLOTS;
   // Rows of 128 bytes with the 128-byte swizzle, and 1,024 bytes from one 8 rows to the next.
   constexpr u64 LAYOUT = 1ULL << 62 | 64ULL << 32;
-  UnitReader<Pass> reader;
-  reader.open(args, tile);
+  const UnitReader<Pass> reader(args, tile);
   pin_all(sums);
-  const int own_turn = warpgroup() % SPLIT, first_own = own_turn * UNITS;
+  const int first_own = warpgroup() % SPLIT * UNITS;
 #pragma unroll 1
   for (int number = 0; number < Stage<Pass>::COUNT; ++number, ring.advance()) {
     const Stage<Pass> stage{ring.start()};
     ring.wait_until_filled();
-    if constexpr (Pass::Unit::PERMUTES_X) permute_x(stage.x(first_own), own_turn);
-    else if constexpr (Pass::GATHERS) fence_async_proxy();
-    reader.begin_stage(number);
+    typename Pass::Unit units[2][OWN];
+    reader.read(stage, number, 0, units[0]);
+    if constexpr (Pass::GATHERS) fence_async_proxy();
     UNROLL for (int i = 0; i < UNITS; ++i) {
       if (!stage.exists(number * STAGE_UNITS + first_own + i)) break;
-      typename Pass::Unit units[OWN];
-      reader.read(stage, i, units);
+      if (READ_AHEAD && i + 1 < UNITS) reader.read(stage, number, i + 1, units[(i + 1) % 2]);
+      if (!READ_AHEAD && i) reader.read(stage, number, i, units[i % 2]);
       const u32 x = shared_address(stage.x(first_own + i)) >> 4 & 0x3FFF;
       UNROLL for (int first = 0; first < 4; first += STEPS_AT_ONCE) {
         u32 weights[STEPS_AT_ONCE * OWN][4];
         UNROLL for (int j = 0; j < STEPS_AT_ONCE * OWN; ++j) {
-          units[j % OWN].decode(first + j / OWN, weights[j]);
+          units[i % 2][j % OWN].decode(first + j / OWN, weights[j]);
           UNROLL for (int pair = 0; pair < 4; ++pair) pin(weights[j][pair]);
         }
         wgmma_fence();
@@ -1113,9 +1148,29 @@ __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ri
       }
     }
     wgmma_wait<0>();
-    ring.free(ring.stage);
+    ring.free();
   }
   pin_all(sums);
+}
+
+// While the kernel before is still running, brings a tile's first weights into L2.
+template <class Pass>
+__device__ inline void prefetch_weights(const Arguments& args, const Tile& tile) {
+  using Unit = typename Pass::Unit;
+  constexpr int AHEAD = STAGES * STAGE_UNITS;
+  constexpr int COUNT = AHEAD < Pass::K_UNITS ? AHEAD : Pass::K_UNITS;
+  UNROLL for (int panel = 0; panel < Stage<Pass>::PANELS; ++panel) {
+    const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);
+    if constexpr (Unit::PACKED) {
+      prefetch_bulk(Pass::codes(args, slot).row(tile.matrix, source), COUNT * Unit::CODE_BYTES);
+      prefetch_bulk(Pass::scales(args, slot).row(tile.matrix, source), COUNT * Unit::SCALE_BYTES);
+    } else {
+#pragma unroll 1
+      for (int unit = 0; unit < COUNT; unit += Stage<Pass>::SHARED_ROW) {
+        prefetch_box(&Pass::codes(args, slot), tile.matrix, source * 64, unit * Unit::ROW_BYTES);
+      }
+    }
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(256, 2)
@@ -1124,18 +1179,22 @@ gate_live_rows_kernel(const __grid_constant__ Arguments args) {
   u8* stages = dynamic_shared();
   Ring ring{stages, control};
   if (threadIdx.x < STAGES) {
-    barrier_init(&control.filled[threadIdx.x], ANY_GATHERS ? 1 + COPY_THREADS : 1);
-    barrier_init(&control.freed[threadIdx.x], MATH_THREADS / 32);
+    barrier_init(&control.filled[threadIdx.x], ALL_COPY ? 1 + COPY_THREADS : 1);
+    barrier_init(&control.freed[threadIdx.x], MATH_THREADS);
     fence_async_proxy();
   }
   __syncthreads();
-  wait_for_earlier_kernel();
 
   if (warpgroup() == TEAMS * SPLIT) {
     if (threadIdx.x >= MATH_THREADS + COPY_THREADS) return;
+    if (!EARLY) wait_for_earlier_kernel();
     Scheduler scheduler;
     Tile tile;
     for (u32 number = blockIdx.x; scheduler.find(args, number, tile); number += gridDim.x) {
+      if (EARLY && number == blockIdx.x) {
+        if (threadIdx.x == MATH_THREADS && tile.job == 0) prefetch_weights<Pass0>(args, tile);
+        wait_for_earlier_kernel();
+      }
       produce<Pass0>(args, tile, ring);
     }
     ring.wait_until_freed();
@@ -1143,10 +1202,11 @@ gate_live_rows_kernel(const __grid_constant__ Arguments args) {
       control.tiles[ring.stage].rows = 0;
       barrier_arrive(ring.filled());
     }
-    if constexpr (ANY_GATHERS) barrier_arrive(ring.filled());
+    if constexpr (ALL_COPY) barrier_arrive(ring.filled());
     commit_copies();
     wait_for_copies<0>();
   } else {
+    wait_for_earlier_kernel();
     while (true) {
       ring.wait_until_filled();
       const Tile tile = control.tiles[ring.stage];

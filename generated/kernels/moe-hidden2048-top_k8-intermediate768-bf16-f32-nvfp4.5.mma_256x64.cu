@@ -58,11 +58,6 @@ __device__ inline void wait_for_earlier_kernel() {
 #endif
 }
 
-// Safe before that wait too, since L2 sees every later write.
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
-}
-
 __device__ inline unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -71,6 +66,12 @@ __device__ inline unsigned shared_address(const void* pointer) {
 __device__ inline void copy_async(void* target, const void* source, bool live) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(shared_address(target)), "l"(source), "r"(live ? 16 : 0) : "memory");
+}
+
+// The same for a word, of which the first `live` bytes exist. Its neighbours follow it into L2.
+__device__ inline void copy_word_async(void* target, const void* source, int live) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
+               :: "r"(shared_address(target)), "l"(source), "r"(live) : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -105,6 +106,12 @@ __device__ inline void mma_bf16(float* sums, const unsigned (&a)[4], unsigned b0
 __device__ inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
   unsigned result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+__device__ inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 
@@ -333,6 +340,10 @@ struct ScaleLayout {
     return matrix * matrix_stride + (tiles_per_row ? tiled_offset(row, column, tiles_per_row)
                                                    : row * row_stride + column * column_stride);
   }
+  __device__ int column_step() const { return tiles_per_row ? 1 : column_stride; }
+  __device__ int in_row(u32 column) const {
+    return tiles_per_row ? column / 4 * 512 + column % 4 : column * column_stride;
+  }
 };
 
 // `id`, or -1 if it is out of range.
@@ -367,14 +378,17 @@ __device__ inline int panel_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx
 template <class T>
 struct Pairs {
   static constexpr bool IS_BF16 = T::MANTISSA_BITS == 7;
-  // With its fields in T's places, an E2M1 code is its value divided by this.
-  static constexpr u32 FP4_FACTOR = IS_BF16 ? 0x7E807E80 : 0x74007400;  // 2^126 or 2^14
 
   __device__ static u32 multiply(u32 a, u32 b) {
     if constexpr (IS_BF16) return multiply_bf16x2(a, b);
     else return multiply_f16x2(a, b);
   }
+  __device__ static u32 fma(u32 a, u32 b, u32 c) {
+    if constexpr (IS_BF16) return fma_bf16x2(a, b, c);
+    else return fma_f16x2(a, b, c);
+  }
   // From the sign in bit 15 and the magnitude in bits 6 to 8 of each half, with anything between.
+  // That is an E2M1 code's value times 2^-126 in bf16, or 2^-14 in f16.
   __device__ static u32 from_fields(u32 fields) {
     return IS_BF16 ? fields & 0x81C081C0 : (fields & 0x80008000) | (fields << 3 & 0x0E000E00);
   }
@@ -384,7 +398,7 @@ struct Pairs {
 // little, most of them to the left, bring a pair's fields into position.
 struct PackedFp4Codes {
   static constexpr int ROW_BYTES = 32, PITCH = 32;
-  static constexpr bool IS_FP4 = true, PERMUTES_X = false;
+  static constexpr bool OFFSET = false;
   Vector<u8, 16> own;
 
   __device__ void read(const u8* unit, int) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
@@ -398,16 +412,6 @@ struct PackedFp4Codes {
   }
 };
 
-// Eight neighbouring values of x as the pairs that StoredFp4Codes makes: those of two steps.
-__device__ inline void permute_like_stored(const u8* piece, u32 (&pairs)[4]) {
-  const Vector<u8, 16> own = load<16, true>(piece);
-  UNROLL for (int p = 0; p < 4; ++p) {
-    pairs[p] = __byte_perm(own.words[p / 2], own.words[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
-  }
-}
-
-// Each is held times FP4_FACTOR / 128, which T can hold exactly, so one exact multiplication
-// decodes a pair. The sums then lack a factor of 128.
 struct E4m3Scales {
   static constexpr int BLOCKS = 4;
   template <class T>
@@ -415,60 +419,53 @@ struct E4m3Scales {
 
   template <class T>
   __device__ static u32 from_stored(u32 upper, u32 lower) {
-    constexpr float FOLD = Pairs<T>::IS_BF16 ? 0x1p119f : 0x1p7f;
     const u32 codes = upper | lower << 8;
-    const float values[2] = {e4m3::unpack(codes, 0) * FOLD, e4m3::unpack(codes, 1) * FOLD};
+    const float values[2] = {e4m3::unpack(codes, 0), e4m3::unpack(codes, 1)};
     return T::pack(values);
   }
-  // A packed scale is bits 7 to 14 of that f16. The bf16 has the same ones, under three 1 bits.
+  // Times 2^119 in bf16 or 2^7 in f16, so the sums lack a factor of 128. A packed scale is
+  // bits 7 to 14 of that f16. The bf16 has the same ones, under three 1 bits.
   template <class T>
   __device__ static u32 from_packed(u32 bytes, int odd) {
     if constexpr (Pairs<T>::IS_BF16) return mask_and_set(odd ? bytes >> 4 : bytes << 4, 0x0FF00FF0, 0x70007000);
     else return (odd ? bytes >> 1 : bytes << 7) & 0x7F807F80;
   }
-  template <class T, bool IS_FP4>
-  __device__ static u32 apply(u32 pair, u32 scale) { return Pairs<T>::multiply(pair, scale); }
 };
 
 // One thread's share of a unit.
 template <class T, class Codes, class Scales, bool IS_PACKED>
 struct Weights {
-  static constexpr bool PACKED = IS_PACKED;
+  static constexpr bool PACKED = IS_PACKED, SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
   static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
-  // A unit in shared memory. Scales as stored are too narrow and too unaligned to be copied there.
-  static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = PACKED ? 64 * BLOCKS : 0;
-  static constexpr bool LOADS_SCALES = BLOCKS && !PACKED;
-  static constexpr bool SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
-  static constexpr bool PERMUTES_X = Codes::PERMUTES_X;
-  // A thread's columns lie in one block for each half of the unit, or if packed for each step.
-  static constexpr int OWN_BLOCKS = PACKED ? BLOCKS : 2;
+  static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = 64 * BLOCKS;
+  static constexpr bool STORED_SCALES = BLOCKS && !PACKED;
   Codes codes;
-  u32 scales[OWN_BLOCKS];
+  u32 scales[BLOCKS ? BLOCKS : 1];
 
-  // For weights that are not packed, `own` is the pair of scales of block lane % BLOCKS.
-  __device__ void read(const u8* rows, int byte, const u8* unit_scales, u32 own) {
-    codes.read(rows, byte);
-    if constexpr (PACKED) {
-      const auto bytes = load<2 * BLOCKS, true>(unit_scales + threadIdx.x % 128 / 4 * 2 * BLOCKS);
-      UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
-      }
-    } else if constexpr (LOADS_SCALES) {
-      UNROLL for (int half = 0; half < 2; ++half) {
-        scales[half] = __shfl_sync(0xFFFFFFFF, own, BLOCKS == 2 ? half : 2 * half + threadIdx.x / 2 % 2, 4);
-      }
+  __device__ void read_packed_scales(const u8* unit) {
+    const auto bytes = load<2 * BLOCKS, true>(unit + threadIdx.x % 128 / 4 * 2 * BLOCKS);
+    UNROLL for (int block = 0; block < BLOCKS; ++block) {
+      scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
     }
   }
-  __device__ static u32 scale_pair(const u32 (&stored)[2]) {
-    return Scales::template from_stored<T>(stored[0], stored[1]);
+  // The lanes that share two rows convert one block each.
+  __device__ void read_stored_scales(const u8* upper, const u8* lower) {
+    const u32 own = Scales::template from_stored<T>(upper[threadIdx.x % BLOCKS], lower[threadIdx.x % BLOCKS]);
+    UNROLL for (int block = 0; block < BLOCKS; ++block) scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
-    if constexpr (BLOCKS > 0) {
-      const u32 both = scales[step * OWN_BLOCKS / 4];
+    if constexpr (BLOCKS > 0 && (ROW_BYTES == 32 || !SCALES_SUMS)) {
+      // In place of the scale, what brings FP4 codes to their values in f16: 2^14 or 2^7.
+      const u32 both = !SCALES_SUMS ? scales[step * BLOCKS / 4] : PACKED ? 0x74007400 : 0x58005800;
       UNROLL for (int pair = 0; pair < 4; ++pair) {
-        const u32 scale = pair % 2 ? repeat_half<true>(both) : repeat_half<false>(both);
-        pairs[pair] = Scales::template apply<T, Codes::IS_FP4>(pairs[pair], scale);
+        const auto own = [&](u32 rows) { return pair % 2 ? repeat_half<true>(rows) : repeat_half<false>(rows); };
+        if constexpr (Codes::OFFSET) {
+          const u32 offsets = Pairs<T>::multiply(both, Codes::template MINUS_OFFSET<T>);
+          pairs[pair] = Pairs<T>::fma(pairs[pair], own(both), own(offsets));
+        } else {
+          pairs[pair] = Pairs<T>::multiply(pairs[pair], own(both));
+        }
       }
     }
   }
@@ -481,32 +478,6 @@ struct Matrices {
 
   __device__ const u8* row(i64 matrix, i64 row) const {
     return data + matrix * matrix_stride + row * row_stride;
-  }
-};
-
-// Reads the scales of this thread's two rows from global memory, in any layout.
-template <int BLOCKS, int COLUMNS>
-struct ScaleReader {
-  const u8* rows[2];
-  int column_stride, quad_stride;
-
-  // `first_row` counts through all the matrices, and `last_row` is the last of this one.
-  __device__ void open(const u8* scales, const ScaleLayout& layout, i64 first_row, i64 last_row) {
-    column_stride = layout.tiles_per_row ? 1 : layout.column_stride;
-    quad_stride = layout.tiles_per_row ? 512 : 4 * column_stride;
-    const int per_sector = layout.tiles_per_row ? 4 : 32;
-    UNROLL for (int i = 0; i < 2; ++i) {
-      rows[i] = scales + layout.offset(min(first_row + panel_row() + 8 * i, last_row), 0);
-      // Reading a stage ahead then hides the latency that is left.
-      for (int column = threadIdx.x % 4 * per_sector; column < COLUMNS; column += 4 * per_sector) {
-        prefetch_to_l2(rows[i] + offset(column));
-      }
-    }
-  }
-  __device__ int offset(u32 column) const { return column / 4 * quad_stride + column % 4 * column_stride; }
-  __device__ void read(int unit, u32 (&stored)[2]) const {
-    const int place = offset(min(unit * BLOCKS + int(threadIdx.x % BLOCKS), COLUMNS - 1));
-    UNROLL for (int i = 0; i < 2; ++i) stored[i] = rows[i][place];
   }
 };
 
@@ -617,6 +588,54 @@ struct RowCopier {
   }
 };
 
+// Copies the scales of a stage's panels as they are stored, in any layout: SPAN of each row's
+// COLUMNS. They are too narrow for TMA, so they travel as the aligned words that hold them.
+template <int COLUMNS, int SPAN, int PANELS, int THREADS>
+struct ScaleCopier {
+  // Such rows start anywhere in a word, so each takes one more.
+  static constexpr bool RAGGED = COLUMNS % 4;
+  static constexpr int WORDS = (SPAN + 3) / 4 + RAGGED;
+  static constexpr int LANES = THREADS > 128 ? THREADS / 64 : WORDS > 2 ? 4 : 2;
+  static constexpr int PER_PANEL = 64 * LANES / THREADS;
+  const u8* rows[PANELS][PER_PANEL];
+  // False if this thread has to move bytes itself.
+  bool in_words = true;
+
+  __device__ static int row(int i) { return threadIdx.x % THREADS / LANES + i * THREADS / LANES; }
+  // The bytes before a row's first scale in its first word.
+  __device__ static int lead(const u8* row) { return RAGGED ? u64(row) % 4 : 0; }
+
+  // `locate` gives the address of a row of this panel, among `scales`.
+  template <class Locate>
+  __device__ void open(int panel, const u8* scales, const ScaleLayout& layout, Locate locate) {
+    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
+      const u8* own = rows[panel][i] = locate(row(i));
+      const bool may_lead = RAGGED && !layout.tiles_per_row && own - lead(own) >= scales;
+      in_words &= layout.column_step() == 1 && (u64(own) % 4 == 0 || may_lead);
+    }
+  }
+  __device__ void copy(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
+    UNROLL for (int j = 0; j < PER_PANEL * ((WORDS + LANES - 1) / LANES); ++j) {
+      const int i = j % PER_PANEL, word = j / PER_PANEL * LANES + threadIdx.x % LANES;
+      if (WORDS % LANES && word >= WORDS) continue;
+      const u8* own = rows[panel][i];
+      const int quad = first_column / 4 + word, column = 4 * quad - lead(own);
+      const u8* source = own - lead(own) + quad * (layout.tiles_per_row ? 512 : 4);
+      copy_word_async(target + (row(i) * WORDS + word) * 4, source, max(min(COLUMNS - column, 4), 0));
+    }
+  }
+  __device__ void copy_bytes(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
+    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
+#pragma unroll 1
+      for (int byte = 0; byte < 4 * WORDS; ++byte) {
+        if (byte / 4 % LANES != threadIdx.x % LANES) continue;
+        const u32 column = first_column / 4 * 4 + byte - lead(rows[panel][i]);
+        target[row(i) * WORDS * 4 + byte] = column < COLUMNS ? rows[panel][i][layout.in_row(column)] : 0;
+      }
+    }
+  }
+};
+
 using Activation = bf16;
 constexpr bool ALIGNED = true;
 
@@ -629,6 +648,7 @@ constexpr int PRODUCTS = 1, DEPTH = 2, SLOTS = PRODUCTS * DEPTH;
 constexpr int JOBS = 1;
 constexpr int STAGES = 5, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 17408;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
+constexpr int COPY_THREADS = 256;
 // The epilogue takes BATCH tokens at a time. A thread has WIDTH neighbouring columns of ITEMS of them.
 constexpr int BATCH = 32, WIDTH = 8, ITEMS = 4;
 
@@ -720,6 +740,8 @@ struct Stage {
   static constexpr int PANELS = TEAMS * Pass::OWN_SLOTS;
   static constexpr int COUNT = (Pass::K_UNITS + STAGE_UNITS - 1) / STAGE_UNITS;
   static constexpr int SHARED_ROW = Unit::PITCH / Unit::ROW_BYTES;
+  static constexpr int SPAN = STAGE_UNITS * Unit::BLOCKS;
+  using Scales = ScaleCopier<Pass::K * Unit::BLOCKS / 64, SPAN, PANELS, COPY_THREADS>;
   u8* start;
 
   __device__ u8* x(int unit) const { return start + unit * TOKENS * 128; }
@@ -728,8 +750,8 @@ struct Stage {
     return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit - unit % SHARED_ROW) * Unit::CODE_BYTES;
   }
   __device__ static int byte(u32 unit) { return unit % SHARED_ROW * Unit::ROW_BYTES; }
-  __device__ u8* scales(int panel, int unit) const {
-    return codes(PANELS, 0) + (panel * STAGE_UNITS + unit) * Unit::SCALE_BYTES;
+  __device__ u8* scales(int panel) const {
+    return codes(PANELS, 0) + panel * 64 * (Unit::PACKED ? SPAN : 4 * Scales::WORDS);
   }
   __device__ static bool exists(int unit) { return Pass::K_UNITS % STAGE_UNITS == 0 || unit < Pass::K_UNITS; }
   // Which of its matrix's panels this is. Those past the end repeat the last.
@@ -737,43 +759,70 @@ struct Stage {
     const int own = tile.first_panel + panel / Pass::OWN_SLOTS * DEPTH + panel % DEPTH;
     return min(own, (columns(args) - 1) / 64);
   }
+  // In global memory, the scales as stored of one of a panel's rows.
+  __device__ static const u8* scale_row(const Arguments& args, const Tile& tile, int panel, int row) {
+    const int slot = panel % Pass::OWN_SLOTS, own = min(source(args, tile, panel) * 64 + row, columns(args) - 1);
+    return Pass::scales(args, slot) + Pass::layout(args, slot).offset(i64(tile.matrix) * columns(args) + own, 0);
+  }
 };
 
-// Hands a warpgroup its units of weights. Scales as stored are fetched a stage ahead.
+// Copies a tile's scales into each stage, if they are as stored.
+template <class Pass>
+struct StageScales : Stage<Pass>::Scales {
+  static constexpr int PANELS = Stage<Pass>::PANELS, OWN = Pass::OWN_SLOTS;
+
+  __device__ StageScales(const Arguments& args, const Tile& tile) {
+    if constexpr (Pass::Unit::STORED_SCALES) {
+      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        this->open(panel, Pass::scales(args, panel % OWN), Pass::layout(args, panel % OWN),
+                   [&](int row) { return Stage<Pass>::scale_row(args, tile, panel, row); });
+      }
+    }
+  }
+  __device__ void fill(const Arguments& args, Stage<Pass> stage, int number) const {
+    if constexpr (Pass::Unit::STORED_SCALES) {
+      if (this->in_words) {
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+          this->copy(panel, Pass::layout(args, panel % OWN), stage.scales(panel), number * stage.SPAN);
+        }
+      } else {
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+          this->copy_bytes(panel, Pass::layout(args, panel % OWN), stage.scales(panel), number * stage.SPAN);
+        }
+      }
+    }
+  }
+};
+
+// Hands a warpgroup its units of weights.
 template <class Pass>
 struct UnitReader {
   using Unit = typename Pass::Unit;
+  using Scales = typename Stage<Pass>::Scales;
   static constexpr int OWN = Pass::OWN_SLOTS;
-  ScaleReader<Unit::BLOCKS, Pass::K * Unit::BLOCKS / 64> readers[OWN];
-  u32 stored[UNITS][OWN][2], pairs[UNITS][OWN];
+  // Where the scales as stored of this thread's two rows start, among their panel's.
+  int starts[OWN][2];
 
-  __device__ void open(const Arguments& args, const Tile& tile) {
-    if constexpr (Unit::LOADS_SCALES) {
-      const i64 first = i64(tile.matrix) * columns(args);
-      UNROLL for (int slot = 0; slot < OWN; ++slot) {
-        const int panel = Stage<Pass>::source(args, tile, team() * OWN + slot);
-        readers[slot].open(Pass::scales(args, slot), Pass::layout(args, slot), first + panel * 64,
-                           first + columns(args) - 1);
-        UNROLL for (int i = 0; i < UNITS; ++i) readers[slot].read(turn() * UNITS + i, stored[i][slot]);
+  __device__ UnitReader(const Arguments& args, const Tile& tile) {
+    if constexpr (Unit::STORED_SCALES) {
+      UNROLL for (int j = 0; j < 2 * OWN; ++j) {
+        const int slot = j / 2, row = panel_row() + j % 2 * 8;
+        const u8* source = Stage<Pass>::scale_row(args, tile, team() * OWN + slot, row);
+        starts[slot][j % 2] = row * 4 * Scales::WORDS + Scales::lead(source);
       }
     }
   }
-  // Once at the start of each stage, so that the next one's loads have all of this one to land.
-  __device__ void begin_stage(int number) {
-    if constexpr (Unit::LOADS_SCALES) {
-      UNROLL for (int j = 0; j < UNITS * OWN; ++j) {
-        const int i = j / OWN, slot = j % OWN;
-        pairs[i][slot] = Unit::scale_pair(stored[i][slot]);
-        readers[slot].read((number + 1) * STAGE_UNITS + turn() * UNITS + i, stored[i][slot]);
-      }
-    }
-  }
-  __device__ void read(Stage<Pass> stage, int i, Unit (&units)[OWN]) const {
+  __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) const {
     const int unit = turn() * UNITS + i;
     UNROLL for (int slot = 0; slot < OWN; ++slot) {
       const int panel = team() * OWN + slot;
-      units[slot].read(stage.codes(panel, unit), stage.byte(unit), stage.scales(panel, unit),
-                       pairs[i][slot]);
+      units[slot].codes.read(stage.codes(panel, unit), stage.byte(unit));
+      if constexpr (Unit::PACKED) {
+        units[slot].read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
+      } else if constexpr (Unit::STORED_SCALES) {
+        const u8* scales = stage.scales(panel) + number * stage.SPAN % 4 + unit * Unit::BLOCKS;
+        units[slot].read_stored_scales(scales + starts[slot][0], scales + starts[slot][1]);
+      }
     }
   }
 };
@@ -796,6 +845,7 @@ struct Batch {
       if (first != first_token) continue;
       UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
         const int slot = j / (BATCH / 2), i = j % (BATCH / 2);
+        if (first / 2 + i >= TOKENS / 2) continue;
         const int own_token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
         staged[turn()][slot][own_token][panel_row() + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
       }
@@ -871,7 +921,7 @@ __device__ inline void copy_weights(const Arguments& args, const Tile& tile, Sta
                             Pass::K_UNITS * Unit::CODE_BYTES - at);
         if (first == 0 && byte < STAGE_UNITS * Unit::SCALE_BYTES) {
           const int at = first_unit * Unit::SCALE_BYTES + byte;
-          copy_piece<ALIGNED>(stage.scales(panel, 0) + byte,
+          copy_piece<ALIGNED>(stage.scales(panel) + byte,
                               Pass::scales(args, slot).row(tile.matrix, source) + at,
                               Pass::K_UNITS * Unit::SCALE_BYTES - at);
         }
@@ -899,11 +949,7 @@ __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLO
     UNROLL for (int token = 0; token < TOKENS; token += 8) {
       if (token >= TOKENS / 2 && token >= rows) break;
       u32 pairs[4];
-      if constexpr (Pass::Unit::PERMUTES_X) {
-        permute_like_stored(x + swizzled<128>(token + threadIdx.x % 32 / 4, half * 64 + threadIdx.x % 4 * 16), pairs);
-      } else {
-        load_matrices(pairs, x + swizzled<128>(token + threadIdx.x % 8, half * 64 + threadIdx.x / 8 % 4 * 16));
-      }
+      load_matrices(pairs, x + swizzled<128>(token + threadIdx.x % 8, half * 64 + threadIdx.x / 8 % 4 * 16));
       UNROLL for (int slot = 0; slot < Pass::OWN_SLOTS; ++slot) {
         float* own = &sums[Pass::FIRST_SLOT + slot][token / 2];
         float block[4] = {};
@@ -928,8 +974,8 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
   const auto stage = [&](int number) { return Stage<Pass>{shared + u32(number) % STAGES * STAGE_BYTES}; };
   RowCopier<TOKENS, Pass::K, STAGE_UNITS, MATH_THREADS, ALIGNED> rows;
   rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
-  UnitReader<Pass> reader;
-  reader.open(args, tile);
+  const StageScales<Pass> scales(args, tile);
+  const UnitReader<Pass> reader(args, tile);
 #pragma unroll 1
   for (int number = 1 - STAGES; number < Stage<Pass>::COUNT; ++number) {
     if (number >= 0) {
@@ -938,15 +984,15 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
     }
     if (const int ahead = number + STAGES - 1; ahead < Stage<Pass>::COUNT) {
       copy_weights(args, tile, stage(ahead), ahead * STAGE_UNITS);
+      scales.fill(args, stage(ahead), ahead);
       rows.copy(stage(ahead).x(0), ahead * STAGE_UNITS);
     }
     commit_copies();
     if (number < 0) continue;
-    reader.begin_stage(number);
     UNROLL for (int i = 0; i < UNITS; ++i) {
       if (!Stage<Pass>::exists(number * STAGE_UNITS + turn() * UNITS + i)) break;
       typename Pass::Unit units[Pass::OWN_SLOTS];
-      reader.read(stage(number), i, units);
+      reader.read(stage(number), number, i, units);
       multiply<Pass>(units, stage(number).x(turn() * UNITS + i), tile.rows, sums);
     }
   }

@@ -17,7 +17,7 @@ from mirgen.codegen.row_kernel import RESERVED
 from mirgen.codegen.text import identifier
 from mirgen.language.dims import Term, ceil_divide, join, spell, term_of
 from mirgen.language.graph import Node, Program, RowLaunch
-from mirgen.language.types import e4m3, nvfp4
+from mirgen.language.types import e4m3, f16, nvfp4
 from mirgen.schedule.products import choose_products
 from mirgen.schedule.tiling import PANEL, Pass, Problem, Tiling
 
@@ -67,15 +67,18 @@ def _describe(products: Sequence[Node]) -> Pass:
         packed=data.detail.addressing == "packed",
         gathers=x.op == "gather",
         # An e8m0 scale may not fit in f16.
-        scales_sums=format is not None and format.scale is not e4m3 and x.dtype.name == "f16",
+        scales_sums=format is not None and format.scale is not e4m3 and x.dtype is f16,
     )
 
 
-def _gain(own: Pass) -> int:
-    """What the scale types of templates/device/weights.cuh leave out of the sums."""
-    if own.block == nvfp4.block:
-        return 2**7
-    return 2**16 if own.packed and not own.scales_sums else 1
+def _gain(product: Node) -> int:
+    """What the decoding of templates/device/weights.cuh leaves out of the sums."""
+    own = _describe([product])
+    if own.bits != 4 or own.scales_sums:
+        return 1
+    if own.packed:
+        return 2**7 if own.block == nvfp4.block else 2**16
+    return 2**7 if product.inputs[0].dtype is f16 else 2**5
 
 
 class _Writer:
@@ -104,6 +107,7 @@ class _Writer:
             "group_at": self._callbacks.group_at(grouping) if grouping else None,
             "groups": None if problem.groups is None else fields.size(problem.groups),
             "rows": None if grouping else fields.size(problem.rows, enclosed=True),
+            "early": grouping is None,
             "columns": fields.size(problem.columns),
         }
         declared = fields.declared(buffer.name for buffer in program.buffers)
@@ -124,7 +128,7 @@ class _Writer:
             width=problem.width,
             batch=tiling.batch(problem),
             items=tiling.items(problem),
-            gathers=any(one.gathers for one in problem.passes),
+            copy_threads=tiling.copy_threads(problem),
             fields=[text for _, text in declared],
             maps=[f"args.{text.split()[-1]}" for field, text in declared if field.kind == "map"],
             **context,
@@ -155,7 +159,7 @@ class _Writer:
     def _job(self, number: int, job: Job) -> dict[str, Any]:
         suffix = str(number) if len(self._jobs) > 1 else ""
         passes = list(_passes(job))
-        gains = {one: _gain(_describe([one])) for one in job.products}
+        gains = {one: _gain(one) for one in job.products}
         width, items = self._problem.width, self._tiling.items(self._problem)
         return {
             "number": number,
@@ -173,7 +177,7 @@ class _Writer:
         codes = {16: "PlainCodes", 8: "Fp8Codes", 4: "StoredFp4Codes"}[own.bits] + f"<{pitch}>"
         scales = f"{format.scale.name.capitalize()}Scales" if format else "NoScales"
         if own.packed:
-            codes, scales = "PackedFp4Codes", scales.replace("E8m0", "FoldedE8m0")
+            codes = "PackedFp4Codes"
         by_map = self._tiling.wgmma and not own.gathers
         weights = [self._weights(product, own) for product in products]
         names = " and ".join(

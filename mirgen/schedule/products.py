@@ -16,8 +16,6 @@ from mirgen.schedule.tiling import PANEL, Problem, Tiling
 
 _MULTIPROCESSORS = 132
 _HOPPER_SHARED = 228 * 1024
-# Scales as stored come through L1, which has only what shared memory leaves of 256 KiB.
-_HOPPER_SHARED_BESIDE_L1 = 196 * 1024
 # What every target gives a block.
 _PORTABLE_SHARED = 99 * 1024
 # The driver's 1 KiB, and the barriers.
@@ -93,9 +91,7 @@ def _dense(problem: Problem) -> Iterator[Rule]:
         fit(problem, True, 64, split=2, units=2),
         fit(problem, True, 128, teams=2, units=2),
     ]
-    if problem.products == 1 and not any(
-        one.bits == 4 and not one.packed for one in problem.passes
-    ):
+    if problem.products == 1:
         tilings.append(fit(problem, True, 256, teams=2))
     else:
         tilings.append(fit(problem, True, 128, teams=2, slots=2, units=2))
@@ -114,7 +110,7 @@ def _cycles(problem: Problem, tiling: Tiling, rows: int) -> float:
     steps = panels * sum(one.products * one.length / 16 for one in problem.passes) / problem.jobs
     # The tensor cores take half a cycle a token, and hide all but a little of the decoding.
     multiply = max(_DECODE_CYCLES, tiling.tokens / 2 + _DECODE_CYCLES / 4)
-    fetched = 32 * tiling.tokens / (panels * problem.products) + problem.passes[0].unit_bytes / 4
+    fetched = 32 * tiling.tokens / (panels * problem.products) + problem.passes[0].panel_bytes(4) / 16
     step = max(multiply, fetched / _L2_BYTES_PER_CYCLE)
     store = _STORE_CYCLES * panels * PANEL * min(rows, tiling.tokens) / 1024
     return math.ceil(tiles / _MULTIPROCESSORS) * (steps * step + _START_CYCLES + store)
@@ -146,10 +142,7 @@ def fit(
     blocks: int = 1,
 ) -> Tiling:
     """The tiling with as many stages as fit. Stages shrink until there are three."""
-    loads_scales = any(one.block and not one.packed for one in problem.passes)
-    budget = (
-        _HOPPER_SHARED_BESIDE_L1 if loads_scales else _HOPPER_SHARED
-    ) // blocks - _SHARED_OVERHEAD
+    budget = _HOPPER_SHARED // blocks - _SHARED_OVERHEAD
     budget = budget if wgmma else min(budget, _PORTABLE_SHARED)
     depth = max(1, slots // problem.products)
     tiling = Tiling(wgmma, tokens, teams, depth, split, units, _MAX_STAGES, blocks)

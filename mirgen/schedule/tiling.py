@@ -7,6 +7,7 @@ import math
 import attrs
 
 from mirgen.language.dims import Term
+from mirgen.language.requests import WARP
 
 # The rows of a panel of weights, and the columns of a unit.
 PANEL = 64
@@ -33,9 +34,15 @@ class Pass:
         return PANEL * self.bits // 8
 
     @property
-    def unit_bytes(self) -> int:
-        scales = PANEL // self.block if self.packed and self.block else 0
-        return PANEL * (self.row_bytes + scales)
+    def has_stored_scales(self) -> bool:
+        return self.block is not None and not self.packed
+
+    def panel_bytes(self, units: int) -> int:
+        """Of so many units in shared memory. Scales as stored are as ScaleCopier leaves them."""
+        scales = units * PANEL // self.block if self.block else 0
+        if self.block and not self.packed:
+            scales = 4 * (math.ceil(scales / 4) + (self.length // self.block % 4 > 0))
+        return PANEL * (units * self.row_bytes + scales)
 
     @property
     def is_whole_pieces(self) -> bool:
@@ -88,10 +95,16 @@ class Tiling:
         key = (self.teams * self.split, self.blocks_per_sm)
         return shares.get(key) if self.wgmma and self.tokens > 32 else None
 
+    def copy_threads(self, problem: Problem) -> int:
+        if not self.wgmma:
+            return self.threads
+        by_hand = any(one.gathers or one.has_stored_scales for one in problem.passes)
+        return WARPGROUP if by_hand else WARP
+
     def batch(self, problem: Problem) -> int:
         """The tokens that the epilogue passes through shared memory at a time."""
         most = 32 if self.split == 1 and self.tokens > 32 else 16
-        return math.gcd(self.tokens, most if problem.width > 2 else 8)
+        return min(self.tokens, most if problem.width > 2 else 8)
 
     def items(self, problem: Problem) -> int:
         chunks = self.batch(problem) * self.depth * PANEL // problem.width
@@ -102,10 +115,9 @@ class Tiling:
         return own.row_bytes * math.gcd(128 // own.row_bytes, self.split * self.units)
 
     def stage_bytes(self, problem: Problem) -> int:
-        weights = (
-            max(one.products * one.unit_bytes for one in problem.passes) * self.teams * self.depth
-        )
-        size = self.split * self.units * (2 * PANEL * self.tokens + weights)
+        units = self.split * self.units
+        weights = max(one.products * one.panel_bytes(units) for one in problem.passes)
+        size = units * 2 * PANEL * self.tokens + self.teams * self.depth * weights
         return -(-size // _SWIZZLE_BYTES) * _SWIZZLE_BYTES
 
     def shared_bytes(self, problem: Problem) -> int:

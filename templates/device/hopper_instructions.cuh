@@ -56,11 +56,14 @@ __device__ inline void copy_box(void* target, const TensorMap* map, int matrix, 
                : "memory");
 }
 
-// The reverse of load_matrices.
-__device__ inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               :: "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
+// These two start what copy_bulk and copy_box would read on its way into L2.
+__device__ inline void prefetch_bulk(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
+}
+
+__device__ inline void prefetch_box(const TensorMap* map, int matrix, int row, int byte) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :: "l"(map), "r"(byte), "r"(row), "r"(matrix));
 }
 
 __device__ inline void prefetch_map(const TensorMap* map) {

@@ -10,6 +10,12 @@ __device__ inline void copy_async(void* target, const void* source, bool live) {
                :: "r"(shared_address(target)), "l"(source), "r"(live ? 16 : 0) : "memory");
 }
 
+// The same for a word, of which the first `live` bytes exist. Its neighbours follow it into L2.
+__device__ inline void copy_word_async(void* target, const void* source, int live) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
+               :: "r"(shared_address(target)), "l"(source), "r"(live) : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
@@ -49,6 +55,12 @@ __device__ inline void mma_f16(float* sums, const unsigned (&a)[4], unsigned b0,
 __device__ inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
   unsigned result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+__device__ inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 
@@ -95,5 +107,13 @@ __device__ inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned o
 __device__ inline unsigned select_bits(unsigned mask, unsigned chosen, unsigned other) {
   unsigned result;
   asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(result) : "r"(chosen), "r"(mask), "r"(other));
+  return result;
+}
+
+// Each of the low four nibbles of `selector` picks one of eight bytes. With its top bit set, it
+// gives eight copies of that byte's top bit, which __byte_perm would not.
+__device__ inline unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
+  unsigned result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;
 }

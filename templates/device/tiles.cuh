@@ -106,3 +106,51 @@ struct RowCopier {
     }
   }
 };
+
+// Copies the scales of a stage's panels as they are stored, in any layout: SPAN of each row's
+// COLUMNS. They are too narrow for TMA, so they travel as the aligned words that hold them.
+template <int COLUMNS, int SPAN, int PANELS, int THREADS>
+struct ScaleCopier {
+  // Such rows start anywhere in a word, so each takes one more.
+  static constexpr bool RAGGED = COLUMNS % 4;
+  static constexpr int WORDS = (SPAN + 3) / 4 + RAGGED;
+  static constexpr int LANES = THREADS > 128 ? THREADS / 64 : WORDS > 2 ? 4 : 2;
+  static constexpr int PER_PANEL = 64 * LANES / THREADS;
+  const u8* rows[PANELS][PER_PANEL];
+  // False if this thread has to move bytes itself.
+  bool in_words = true;
+
+  __device__ static int row(int i) { return threadIdx.x % THREADS / LANES + i * THREADS / LANES; }
+  // The bytes before a row's first scale in its first word.
+  __device__ static int lead(const u8* row) { return RAGGED ? u64(row) % 4 : 0; }
+
+  // `locate` gives the address of a row of this panel, among `scales`.
+  template <class Locate>
+  __device__ void open(int panel, const u8* scales, const ScaleLayout& layout, Locate locate) {
+    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
+      const u8* own = rows[panel][i] = locate(row(i));
+      const bool may_lead = RAGGED && !layout.tiles_per_row && own - lead(own) >= scales;
+      in_words &= layout.column_step() == 1 && (u64(own) % 4 == 0 || may_lead);
+    }
+  }
+  __device__ void copy(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
+    UNROLL for (int j = 0; j < PER_PANEL * ((WORDS + LANES - 1) / LANES); ++j) {
+      const int i = j % PER_PANEL, word = j / PER_PANEL * LANES + threadIdx.x % LANES;
+      if (WORDS % LANES && word >= WORDS) continue;
+      const u8* own = rows[panel][i];
+      const int quad = first_column / 4 + word, column = 4 * quad - lead(own);
+      const u8* source = own - lead(own) + quad * (layout.tiles_per_row ? 512 : 4);
+      copy_word_async(target + (row(i) * WORDS + word) * 4, source, max(min(COLUMNS - column, 4), 0));
+    }
+  }
+  __device__ void copy_bytes(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
+    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
+#pragma unroll 1
+      for (int byte = 0; byte < 4 * WORDS; ++byte) {
+        if (byte / 4 % LANES != threadIdx.x % LANES) continue;
+        const u32 column = first_column / 4 * 4 + byte - lead(rows[panel][i]);
+        target[row(i) * WORDS * 4 + byte] = column < COLUMNS ? rows[panel][i][layout.in_row(column)] : 0;
+      }
+    }
+  }
+};

@@ -18,11 +18,11 @@ constexpr int MAX_COUNT = (1 << 20) - 1;  // of arrivals, and of bytes
 struct Piece {
   void* target;
   const void* source;
-  int live_bytes;  // the rest are zeros
+  int bytes, live_bytes;  // the rest are zeros
   int group;
 
   void land() const {
-    memset(target, 0, PIECE_BYTES);
+    memset(target, 0, bytes);
     if (live_bytes) memcpy(target, source, live_bytes);
   }
 };
@@ -76,11 +76,12 @@ Mbarrier& find_mbarrier_to_arrive(const void* address) {
   return barrier;
 }
 
-Piece start_piece(unsigned offset, const void* source, int live_bytes, int group = 0) {
-  void* target = shared_pointer(offset, PIECE_BYTES);
+Piece start_piece(unsigned offset, const void* source, int live_bytes, int group = 0,
+                  int bytes = PIECE_BYTES) {
+  void* target = shared_pointer(offset, bytes);
   if (live_bytes) check_access(source, live_bytes, false);
-  memset(target, POISON, PIECE_BYTES);
-  return {target, source, live_bytes, group};
+  memset(target, POISON, bytes);
+  return {target, source, bytes, live_bytes, group};
 }
 
 void check_layout(const TensorLayout& map) {
@@ -104,12 +105,13 @@ void forget_copies(int thread_count) {
   }
 }
 
-void start_copy(void* target, const void* source, bool live) {
+void start_copy(void* target, const void* source, int bytes, int live_bytes) {
   unsigned offset = shared_offset(target);
-  check_multiple("the target of copy_async", offset, 16);
-  if (live) check_multiple("the source of copy_async", uintptr_t(source), 16);
+  check_multiple("the target of copy_async", offset, bytes);
+  if (live_bytes) check_multiple("the source of copy_async", uintptr_t(source), bytes);
+  if (live_bytes < 0 || live_bytes > bytes) fail("copies %d bytes of %d", live_bytes, bytes);
   OwnCopies& own = own_copies[running_thread()];
-  own.pieces.push_back(start_piece(offset, source, live ? PIECE_BYTES : 0, own.open_group));
+  own.pieces.push_back(start_piece(offset, source, live_bytes, own.open_group, bytes));
 }
 
 void commit_copy_group() { ++own_copies[running_thread()].open_group; }

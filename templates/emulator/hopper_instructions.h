@@ -55,8 +55,11 @@ template <int PENDING> void wgmma_wait() {
 inline void fence_async_proxy() {}
 inline void wgmma_fence() {}
 template <class T> void pin(T&) {}
+inline void prefetch_bulk(const void*, int) {}
+inline void prefetch_box(const TensorMap*, int, int, int) {}
 inline void prefetch_map(const TensorMap*) {}
 
+// Only packages of earlier releases call it.
 inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
   const auto rows = mirgen_emulator::warp_exchange("stmatrix", ~0u, row);
   const int lane = mirgen_emulator::lane();

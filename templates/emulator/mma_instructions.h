@@ -32,7 +32,11 @@ inline unsigned shared_address(const void* pointer) {
 }
 
 inline void copy_async(void* target, const void* source, bool live) {
-  mirgen_emulator::start_copy(target, source, live);
+  mirgen_emulator::start_copy(target, source, 16, live ? 16 : 0);
+}
+
+inline void copy_word_async(void* target, const void* source, int live) {
+  mirgen_emulator::start_copy(target, source, 4, live);
 }
 
 inline void commit_copies() { mirgen_emulator::commit_copy_group(); }
@@ -66,6 +70,14 @@ inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
                     fma_to_odd(high_bf16(a), high_bf16(b), high_bf16(c)));
 }
 
+inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+  const auto half = [&](int shift) {
+    return mirgen_emulator::fma_to_odd(cvt_f32_from_f16(a >> shift), cvt_f32_from_f16(b >> shift),
+                                       cvt_f32_from_f16(c >> shift));
+  };
+  return cvt_f16x2(half(0), half(16));
+}
+
 // A product is exact in f32, unless it is so small that it becomes zero either way.
 inline unsigned multiply_bf16x2(unsigned a, unsigned b) {
   using namespace mirgen_emulator;
@@ -84,4 +96,14 @@ inline unsigned max_bf16x2(unsigned a, unsigned b) {
 
 template <bool HIGH> unsigned repeat_half(unsigned pair) {
   return (HIGH ? pair >> 16 : pair & 0xFFFF) * 0x10001;
+}
+
+inline unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
+  unsigned result = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; ++i) {
+    if (!(selector >> 4 * i & 8)) continue;
+    const unsigned byte = 0xFFu << 8 * i;
+    result = result >> 8 * i & 0x80 ? result | byte : result & ~byte;
+  }
+  return result;
 }

@@ -33,7 +33,7 @@ struct TensorLayout {
   unsigned long long address, row_bytes, rows, matrices, row_stride, matrix_stride;
   unsigned long long box_bytes, box_rows;
 };
-void start_copy(void* target, const void* source, bool live);
+void start_copy(void* target, const void* source, int bytes, int live_bytes);
 void commit_copy_group();
 void finish_copy_groups(int pending);
 void start_bulk_copy(void* target, const void* source, int bytes, const void* barrier);
