@@ -303,8 +303,15 @@ __device__ inline u32 e2m1_magnitude(float a) {
   return min(min(below_2, below_4), above);
 }
 
+// An E2M1 value divided by 64 is an E4M3 value, with its code in bits 2 to 4. This rounds `a` to
+// one, for a under 7/64: next to 2^22 times a number, only one bit of that number's mantissa is left.
+__device__ inline float e2m1_as_e4m3(float a) {
+  const float normal = fmaxf(a, 0x1.8p-6f);
+  return fmaf(normal, 0x1p22f, -fmaf(normal, 0x1p22f, -a));
+}
+
 // The codes of `values * (high + low)`, rounded once to f32, or zeros if `high` is NaN.
-// The factor is positive, and `low` counts only if SPLIT.
+// The factor is positive, and `low` counts only if SPLIT. Then no E2M1 product may reach 7.
 template <class Element, bool SPLIT, int N>
 __device__ inline auto encode(const float (&values)[N], float high, float low) {
   constexpr int PER_WORD = Element::PER_WORD;
@@ -325,6 +332,15 @@ __device__ inline auto encode(const float (&values)[N], float high, float low) {
     } else {
 #if HAS_FP4_CVT
       UNROLL for (int i = 0; i < COUNT; i += 2) word |= cvt_e2m1x2(scaled[i], scaled[i + 1]) << 4 * i;
+#elif HAS_FP8_CVT
+      // Even values, then odd ones. One conversion packs two magnitudes, or two signs.
+      float sizes[2][4] = {}, signs[2][4] = {};
+      UNROLL for (int i = 0; i < COUNT; ++i) {
+        const float a = times(signs[i % 2][i / 2] = values[first + i], high / 64, low / 64);
+        sizes[i % 2][i / 2] = e2m1_as_e4m3(SPLIT ? a : fminf(a, 6.0f / 64));
+      }
+      word = (e4m3::pack(sizes[0]) >> 2) + e4m3::pack(sizes[1]) * 4;
+      word |= (e4m3::pack(signs[0]) >> 4 & 0x08080808) | (e4m3::pack(signs[1]) & 0x80808080);
 #else
       u32 signs = 0, offsets = 0;
       UNROLL for (int i = COUNT - 1; i >= 0; --i) {
@@ -362,9 +378,16 @@ template <class Element, int N>
 __device__ inline auto quantize_by(const float (&values)[N], float divisor, float amax) {
   float dividends[N];
   UNROLL for (int i = 0; i < N; ++i) dividends[i] = values[i];
-  if (divisor < 0x1p-60f || fmaxf(divisor, amax) > 0x1p60f) {
-    divide_outright(dividends, divisor);
-    divisor = divisor != divisor ? divisor : 1.0f;
+  constexpr bool IS_FP4 = Element::PER_WORD == 8;
+  const bool is_tiny = divisor < 0x1p-60f;
+  if (is_tiny || fmaxf(divisor, amax) > 0x1p60f || (IS_FP4 && amax > 6.5f * divisor)) {
+    if (is_tiny || fmaxf(divisor, amax) > 0x1p60f) {
+      divide_outright(dividends, divisor);
+      divisor = divisor != divisor ? divisor : 1.0f;
+    }
+    UNROLL for (int i = 0; i < N * IS_FP4; ++i) {
+      dividends[i] = fminf(fmaxf(dividends[i], -6 * divisor), 6 * divisor);
+    }
   }
   // One Newton step rounds the hardware's estimate correctly.
   const float estimate = reciprocal_approx(divisor);

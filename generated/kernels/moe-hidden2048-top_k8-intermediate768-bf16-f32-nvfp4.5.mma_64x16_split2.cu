@@ -649,7 +649,7 @@ constexpr int JOBS = 1;
 constexpr int STAGES = 5, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 17408;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 256;
-// The epilogue takes BATCH tokens at a time. A thread has WIDTH neighbouring columns of ITEMS of them.
+// The epilogue takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
 constexpr int BATCH = 16, WIDTH = 8, ITEMS = 1;
 
 struct Arguments {
@@ -830,31 +830,32 @@ struct UnitReader {
 // Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
 // a fixed order and leaves neighbouring columns in one thread.
 struct Batch {
-  static constexpr u32 CHUNKS = DEPTH * 64 / WIDTH;
+  static constexpr u32 LANES = DEPTH * 64 / WIDTH / ITEMS;
   // A gap of 4 after each token avoids bank conflicts.
   float (&staged)[SPLIT][SLOTS][BATCH][68];
   const float (&sums)[SLOTS][TOKENS / 2];
   int first_token;
 
-  __device__ static int column() { return threadIdx.x % CHUNKS * WIDTH; }
-  __device__ static int token(int item) { return (threadIdx.x % TEAM_THREADS + item * TEAM_THREADS) / CHUNKS; }
+  __device__ static int token() { return threadIdx.x % TEAM_THREADS / LANES; }
+  __device__ static int chunk(int item) { return threadIdx.x % LANES + item * LANES; }
 
   __device__ void fetch(float (&products)[ITEMS][PRODUCTS][WIDTH]) const {
+    float* own_sums = &staged[turn()][0][threadIdx.x % 4 * 2][panel_row()];
     sync_own_team();
     UNROLL for (int first = 0; first < TOKENS; first += BATCH) {
       if (first != first_token) continue;
       UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
         const int slot = j / (BATCH / 2), i = j % (BATCH / 2);
         if (first / 2 + i >= TOKENS / 2) continue;
-        const int own_token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        staged[turn()][slot][own_token][panel_row() + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
+        own_sums[(slot * BATCH + i / 4 * 8 + i % 2) * 68 + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
       }
     }
     sync_own_team();
     UNROLL for (int j = 0; j < ITEMS * PRODUCTS * SPLIT; ++j) {
       const int item = j / SPLIT / PRODUCTS, product = j / SPLIT % PRODUCTS, part = j % SPLIT;
-      const float* own = staged[part][product * DEPTH + column() / 64][min(token(item), BATCH - 1)];
-      const Vector<float, WIDTH> partial = load<WIDTH, true>(own + column() % 64);
+      const u32 column = chunk(item) * WIDTH;
+      const float* own = staged[part][product * DEPTH + column / 64][min(token(), BATCH - 1)];
+      const Vector<float, WIDTH> partial = load<WIDTH, true>(own + column % 64);
       UNROLL for (int i = 0; i < WIDTH; ++i) {
         products[item][product][i] = part ? products[item][product][i] + partial[i] : partial[i];
       }
@@ -862,41 +863,46 @@ struct Batch {
   }
 };
 
-// Items past an edge repeat the last row or chunk, and store nothing.
-__device__ inline void epilogue(const Arguments& args, const Tile& tile, const Batch& batch) {
-  const int chunks = columns(args) / WIDTH, tokens = min(tile.rows - batch.first_token, BATCH);
-  const int own_chunk = ((tile.first_panel + team() * DEPTH) * 64 + batch.column()) / WIDTH;
-  const int chunk = min(own_chunk, chunks - 1), first_row = tile.first_row + batch.first_token;
-  float products[ITEMS][PRODUCTS][WIDTH];
-  const i64 own_row = first_row + min(batch.token(0), tokens - 1);
-  const int* sort_chunks_assignments_row =
-      args.sort_chunks_assignments + own_row * args.sort_chunks_assignments_stride0;
-  const Vector<int, 1> assignments = load<1, ALIGNED>(sort_chunks_assignments_row);
+// Gives the function that stores a batch. Items past an edge repeat the last row or chunk, and
+// store nothing.
+__device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
+  const int chunks = columns(args) / WIDTH, first_chunk = (tile.first_panel + team() * DEPTH) * (64 / WIDTH);
+  // These land while the products are being found.
   const i64 id = checked_id(i64(tile.matrix), args.experts);
   const float down_global_scale = id >= 0 ? args.down_global_scale[id] : 0;
-  batch.fetch(products);
-  const bool live = own_chunk < chunks && batch.token(0) < tokens;
-  const i64 id_2 = checked_id(assignments[0], 8 * args.tokens);
-  const i64 place = id_2 / 8;
-  bf16* project_live_rows_row =
-      args.project_live_rows + args.project_live_rows_stride0.offset<ALIGNED>(place);
-  const i64 place_2 = id_2 % 8;
-  const int entry = max(place_2, 0LL);
+  return [=, &args](const Batch& batch) {
+    const int tokens = min(tile.rows - batch.first_token, BATCH), first_row = tile.first_row + batch.first_token;
+    float products[ITEMS][PRODUCTS][WIDTH];
+    const i64 own_row = first_row + min(batch.token(), tokens - 1);
+    const int* sort_chunks_assignments_row =
+        args.sort_chunks_assignments + own_row * args.sort_chunks_assignments_stride0;
+    const Vector<int, 1> assignments = load<1, ALIGNED>(sort_chunks_assignments_row);
+    batch.fetch(products);
+    const int own_chunk = first_chunk + batch.chunk(0);
+    const bool live = own_chunk < chunks && batch.token() < tokens;
+    const i64 id_2 = checked_id(assignments[0], 8 * args.tokens);
+    const i64 place = id_2 / 8;
+    bf16* project_live_rows_row =
+        args.project_live_rows + args.project_live_rows_stride0.offset<ALIGNED>(place);
+    const i64 place_2 = id_2 % 8;
+    const int entry = max(place_2, 0LL);
+    const int chunk = min(own_chunk, chunks - 1);
 
-  // y = mg.matmul(rows, bank, groups)
-  float y[8];
-  UNROLL for (int i = 0; i < 8; ++i) y[i] = (products[0][0][i] * 128.0f) * down_global_scale;
-  if (live && id_2 >=
-      0) store<ALIGNED>(project_live_rows_row + entry * args.project_live_rows_stride1 + chunk * 8,
-      pack<bf16>(y));
+    // y = mg.matmul(rows, bank, groups)
+    float y[8];
+    UNROLL for (int i = 0; i < 8; ++i) y[i] = (products[0][0][i] * 128.0f) * down_global_scale;
+    if (live && id_2 >=
+        0) store<ALIGNED>(project_live_rows_row + entry * args.project_live_rows_stride1 + chunk
+        * 8, pack<bf16>(y));
+  };
 }
 
-template <auto EPILOGUE>
-__device__ inline void finish(const Arguments& args, const Tile& tile, u8* shared,
+template <class Epilogue>
+__device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
                               const float (&sums)[SLOTS][TOKENS / 2]) {
   auto& staged = reinterpret_cast<float (*)[SPLIT][SLOTS][BATCH][68]>(shared)[team()];
 #pragma unroll 1
-  for (int first = 0; first < tile.rows; first += BATCH) EPILOGUE(args, tile, {staged, sums, first});
+  for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
 }
 
 template <class Pass>
@@ -1001,6 +1007,7 @@ project_live_rows_kernel(const __grid_constant__ Arguments args) {
   if (!Scheduler().find(args, blockIdx.x, tile)) return;
   u8* shared = dynamic_shared();
   float sums[SLOTS][TOKENS / 2] = {};
+  const auto store_batch = epilogue(args, tile);
   accumulate<Pass0>(args, tile, shared, sums);
-  finish<epilogue>(args, tile, shared, sums);
+  finish(store_batch, tile, shared, sums);
 }

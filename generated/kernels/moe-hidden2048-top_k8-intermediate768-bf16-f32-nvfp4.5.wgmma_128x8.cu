@@ -87,6 +87,21 @@ __device__ inline void sync_team(int id, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
 }
 
+// Four 8 x 8 matrices of 16-bit elements. Lane 8 * m + r gives the address of row r of matrix m.
+__device__ inline void load_matrices(unsigned (&pairs)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(shared_address(row)) : "memory");
+}
+
+// sums[16 x 8] += a[16 x 16] * b[16 x 8], where each thread holds four of the sums.
+__device__ inline void mma_bf16(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // Rounds once, and keeps subnormals.
 __device__ inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
   unsigned result;
@@ -731,7 +746,7 @@ constexpr int JOBS = 1;
 constexpr int STAGES = 4, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 22528;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 32;
-// The epilogue takes BATCH tokens at a time. A thread has WIDTH neighbouring columns of ITEMS of them.
+// The epilogue takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
 constexpr int BATCH = 8, WIDTH = 8, ITEMS = 1;
 
 struct Arguments {
@@ -908,31 +923,32 @@ struct UnitReader {
 // Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
 // a fixed order and leaves neighbouring columns in one thread.
 struct Batch {
-  static constexpr u32 CHUNKS = DEPTH * 64 / WIDTH;
+  static constexpr u32 LANES = DEPTH * 64 / WIDTH / ITEMS;
   // A gap of 4 after each token avoids bank conflicts.
   float (&staged)[SPLIT][SLOTS][BATCH][68];
   const float (&sums)[SLOTS][TOKENS / 2];
   int first_token;
 
-  __device__ static int column() { return threadIdx.x % CHUNKS * WIDTH; }
-  __device__ static int token(int item) { return (threadIdx.x % TEAM_THREADS + item * TEAM_THREADS) / CHUNKS; }
+  __device__ static int token() { return threadIdx.x % TEAM_THREADS / LANES; }
+  __device__ static int chunk(int item) { return threadIdx.x % LANES + item * LANES; }
 
   __device__ void fetch(float (&products)[ITEMS][PRODUCTS][WIDTH]) const {
+    float* own_sums = &staged[turn()][0][threadIdx.x % 4 * 2][panel_row()];
     sync_own_team();
     UNROLL for (int first = 0; first < TOKENS; first += BATCH) {
       if (first != first_token) continue;
       UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
         const int slot = j / (BATCH / 2), i = j % (BATCH / 2);
         if (first / 2 + i >= TOKENS / 2) continue;
-        const int own_token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        staged[turn()][slot][own_token][panel_row() + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
+        own_sums[(slot * BATCH + i / 4 * 8 + i % 2) * 68 + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
       }
     }
     sync_own_team();
     UNROLL for (int j = 0; j < ITEMS * PRODUCTS * SPLIT; ++j) {
       const int item = j / SPLIT / PRODUCTS, product = j / SPLIT % PRODUCTS, part = j % SPLIT;
-      const float* own = staged[part][product * DEPTH + column() / 64][min(token(item), BATCH - 1)];
-      const Vector<float, WIDTH> partial = load<WIDTH, true>(own + column() % 64);
+      const u32 column = chunk(item) * WIDTH;
+      const float* own = staged[part][product * DEPTH + column / 64][min(token(), BATCH - 1)];
+      const Vector<float, WIDTH> partial = load<WIDTH, true>(own + column % 64);
       UNROLL for (int i = 0; i < WIDTH; ++i) {
         products[item][product][i] = part ? products[item][product][i] + partial[i] : partial[i];
       }
@@ -940,41 +956,46 @@ struct Batch {
   }
 };
 
-// Items past an edge repeat the last row or chunk, and store nothing.
-__device__ inline void epilogue(const Arguments& args, const Tile& tile, const Batch& batch) {
-  const int chunks = columns(args) / WIDTH, tokens = min(tile.rows - batch.first_token, BATCH);
-  const int own_chunk = ((tile.first_panel + team() * DEPTH) * 64 + batch.column()) / WIDTH;
-  const int chunk = min(own_chunk, chunks - 1), first_row = tile.first_row + batch.first_token;
-  float products[ITEMS][PRODUCTS][WIDTH];
-  const i64 own_row = first_row + min(batch.token(0), tokens - 1);
-  const int* sort_chunks_assignments_row =
-      args.sort_chunks_assignments + own_row * args.sort_chunks_assignments_stride0;
-  const Vector<int, 1> assignments = load<1, ALIGNED>(sort_chunks_assignments_row);
+// Gives the function that stores a batch. Items past an edge repeat the last row or chunk, and
+// store nothing.
+__device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
+  const int chunks = columns(args) / WIDTH, first_chunk = (tile.first_panel + team() * DEPTH) * (64 / WIDTH);
+  // These land while the products are being found.
   const i64 id = checked_id(i64(tile.matrix), args.experts);
   const float down_global_scale = id >= 0 ? args.down_global_scale[id] : 0;
-  batch.fetch(products);
-  const bool live = own_chunk < chunks && batch.token(0) < tokens;
-  const i64 id_2 = checked_id(assignments[0], 8 * args.tokens);
-  const i64 place = id_2 / 8;
-  bf16* project_live_rows_row =
-      args.project_live_rows + args.project_live_rows_stride0.offset<ALIGNED>(place);
-  const i64 place_2 = id_2 % 8;
-  const int entry = max(place_2, 0LL);
+  return [=, &args](const Batch& batch) {
+    const int tokens = min(tile.rows - batch.first_token, BATCH), first_row = tile.first_row + batch.first_token;
+    float products[ITEMS][PRODUCTS][WIDTH];
+    const i64 own_row = first_row + min(batch.token(), tokens - 1);
+    const int* sort_chunks_assignments_row =
+        args.sort_chunks_assignments + own_row * args.sort_chunks_assignments_stride0;
+    const Vector<int, 1> assignments = load<1, ALIGNED>(sort_chunks_assignments_row);
+    batch.fetch(products);
+    const int own_chunk = first_chunk + batch.chunk(0);
+    const bool live = own_chunk < chunks && batch.token() < tokens;
+    const i64 id_2 = checked_id(assignments[0], 8 * args.tokens);
+    const i64 place = id_2 / 8;
+    bf16* project_live_rows_row =
+        args.project_live_rows + args.project_live_rows_stride0.offset<ALIGNED>(place);
+    const i64 place_2 = id_2 % 8;
+    const int entry = max(place_2, 0LL);
+    const int chunk = min(own_chunk, chunks - 1);
 
-  // y = mg.matmul(rows, bank, groups)
-  float y[8];
-  UNROLL for (int i = 0; i < 8; ++i) y[i] = (products[0][0][i] * 128.0f) * down_global_scale;
-  if (live && id_2 >=
-      0) store<ALIGNED>(project_live_rows_row + entry * args.project_live_rows_stride1 + chunk * 8,
-      pack<bf16>(y));
+    // y = mg.matmul(rows, bank, groups)
+    float y[8];
+    UNROLL for (int i = 0; i < 8; ++i) y[i] = (products[0][0][i] * 128.0f) * down_global_scale;
+    if (live && id_2 >=
+        0) store<ALIGNED>(project_live_rows_row + entry * args.project_live_rows_stride1 + chunk
+        * 8, pack<bf16>(y));
+  };
 }
 
-template <auto EPILOGUE>
-__device__ inline void finish(const Arguments& args, const Tile& tile, u8* shared,
+template <class Epilogue>
+__device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
                               const float (&sums)[SLOTS][TOKENS / 2]) {
   auto& staged = reinterpret_cast<float (*)[SPLIT][SLOTS][BATCH][68]>(shared)[team()];
 #pragma unroll 1
-  for (int first = 0; first < tile.rows; first += BATCH) EPILOGUE(args, tile, {staged, sums, first});
+  for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
 }
 
 // One thread starts the bulk copies. What TMA cannot fetch takes a whole warpgroup.
@@ -983,7 +1004,7 @@ constexpr bool ALL_COPY = COPY_THREADS > 32;
 constexpr bool EARLY = false;
 // The steps of 16 columns that are decoded while the ones before them are being multiplied.
 constexpr int STEPS_AT_ONCE = SLOTS > 1 || TOKENS > 128 ? 1 : 2;
-constexpr bool READ_AHEAD = false;
+constexpr bool SYNC = false;
 
 // The ring of stages, and one thread's place in it. `filled` ends a phase when a stage's copies
 // have landed, and `freed` when every multiplying thread has finished with it. A tile travels with
@@ -1002,7 +1023,7 @@ struct Ring {
   __device__ u64* filled() const { return &control.filled[stage]; }
   __device__ void wait_until_filled() const { barrier_wait(filled(), parity); }
   __device__ void wait_until_freed() const { barrier_wait(&control.freed[stage], parity ^ 1); }
-  __device__ void free() const { barrier_arrive(&control.freed[stage]); }
+  __device__ void free(int done) const { barrier_arrive(&control.freed[done]); }
   __device__ void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
@@ -1072,47 +1093,111 @@ __device__ inline void pin_all(float (&sums)[SLOTS][TOKENS / 2]) {
   UNROLL for (int i = 0; i < SLOTS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
 }
 
-// Each stage ends with nothing in flight. With a wgmma that reads registers in flight across a
-// branch, ptxas would wait after every one.
-template <class Pass>
+// Multiplies a tile's first USED tokens. Batches of STEPS_AT_ONCE steps take turns in two sets of
+// registers: one is decoded while the tensor cores read the other, also from one stage to the next.
+template <class Pass, int USED>
 __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ring,
                                float (&sums)[SLOTS][TOKENS / 2]) {
-  constexpr int OWN = Pass::OWN_SLOTS;
+  constexpr int OWN = Pass::OWN_SLOTS, WHOLE_STAGES = Pass::K_UNITS / STAGE_UNITS;
   // Rows of 128 bytes with the 128-byte swizzle, and 1,024 bytes from one 8 rows to the next.
   constexpr u64 LAYOUT = 1ULL << 62 | 64ULL << 32;
   const UnitReader<Pass> reader(args, tile);
-  pin_all(sums);
   const int first_own = warpgroup() % SPLIT * UNITS;
-#pragma unroll 1
-  for (int number = 0; number < Stage<Pass>::COUNT; ++number, ring.advance()) {
-    const Stage<Pass> stage{ring.start()};
+  typename Pass::Unit units[OWN];
+  u32 weights[2][STEPS_AT_ONCE * OWN][4];
+
+  const auto enter_stage = [&] {
     ring.wait_until_filled();
-    typename Pass::Unit units[2][OWN];
-    reader.read(stage, number, 0, units[0]);
-    if constexpr (Pass::GATHERS) fence_async_proxy();
-    UNROLL for (int i = 0; i < UNITS; ++i) {
-      if (!stage.exists(number * STAGE_UNITS + first_own + i)) break;
-      if (READ_AHEAD && i + 1 < UNITS) reader.read(stage, number, i + 1, units[(i + 1) % 2]);
-      if (!READ_AHEAD && i) reader.read(stage, number, i, units[i % 2]);
-      const u32 x = shared_address(stage.x(first_own + i)) >> 4 & 0x3FFF;
-      UNROLL for (int first = 0; first < 4; first += STEPS_AT_ONCE) {
-        u32 weights[STEPS_AT_ONCE * OWN][4];
-        UNROLL for (int j = 0; j < STEPS_AT_ONCE * OWN; ++j) {
-          units[i % 2][j % OWN].decode(first + j / OWN, weights[j]);
-          UNROLL for (int pair = 0; pair < 4; ++pair) pin(weights[j][pair]);
+    if constexpr (Pass::GATHERS && !SYNC) fence_async_proxy();
+  };
+  // `step` counts through the warpgroup's units of a stage.
+  const auto decode = [&](int step) {
+    UNROLL for (int j = 0; j < STEPS_AT_ONCE * OWN; ++j) {
+      u32 (&pairs)[4] = weights[step / STEPS_AT_ONCE % 2][j];
+      units[j % OWN].decode(step % 4 + j / OWN, pairs);
+      UNROLL for (int pair = 0; pair < 4; ++pair) pin(pairs[pair]);
+    }
+  };
+  const auto multiply = [&](int unit, int step) {
+    const u32 x = (shared_address(Stage<Pass>{ring.start()}.x(first_own + unit)) >> 4 & 0x3FFF) + 2 * step;
+    wgmma_fence();
+    UNROLL for (int j = 0; j < STEPS_AT_ONCE * OWN; ++j) {
+      wgmma_bf16(reinterpret_cast<float (&)[USED / 2]>(sums[Pass::FIRST_SLOT + j % OWN]),
+                 weights[step / STEPS_AT_ONCE % 2][j], LAYOUT | (x + j / OWN * 2));
+    }
+    wgmma_commit();
+  };
+
+  if constexpr (SYNC) {
+#pragma unroll 1
+    for (int number = 0; number < Stage<Pass>::COUNT; ++number, ring.advance()) {
+      enter_stage();
+      UNROLL for (int i = 0; i < UNITS; ++i) {
+        if (!Stage<Pass>::exists(number * STAGE_UNITS + first_own + i)) continue;
+        reader.read({ring.start()}, number, i, units);
+        const u8* x = Stage<Pass>{ring.start()}.x(first_own + i);
+        UNROLL for (int half = 0; half < 2; ++half) {
+          u32 w[OWN][2][4];
+          UNROLL for (int j = 0; j < 2 * OWN; ++j) units[j / 2].decode(2 * half + j % 2, w[j / 2][j % 2]);
+          UNROLL for (int token = 0; token < USED; token += 8) {
+            u32 pairs[4];
+            load_matrices(pairs, x + swizzled<128>(token + threadIdx.x % 8, half * 64 + threadIdx.x / 8 % 4 * 16));
+            UNROLL for (int j = 0; j < 2 * OWN; ++j) mma_bf16(&sums[Pass::FIRST_SLOT + j % OWN][token / 2], w[j % OWN][j / OWN], pairs[j / OWN * 2], pairs[j / OWN * 2 + 1]);
+          }
         }
-        wgmma_fence();
-        UNROLL for (int j = 0; j < STEPS_AT_ONCE * OWN; ++j) {
-          wgmma_bf16(sums[Pass::FIRST_SLOT + j % OWN], weights[j], LAYOUT | (x + 2 * (first + j / OWN)));
+      }
+      ring.free(ring.stage);
+    }
+    return;
+  }
+  pin_all(sums);
+  if constexpr (WHOLE_STAGES > 0) {
+    enter_stage();
+    reader.read({ring.start()}, 0, 0, units);
+    decode(0);
+    int done = 0;
+#pragma unroll 1
+    for (int number = 0; number < WHOLE_STAGES; ++number) {
+      UNROLL for (int step = 0; step < 4 * UNITS; step += STEPS_AT_ONCE) {
+        multiply(step / 4, step % 4);
+        const int next = (step + STEPS_AT_ONCE) % (4 * UNITS);
+        if (next == 0) {
+          done = ring.stage;
+          // After the last, it decodes the same stage again, which is cheaper than a branch.
+          if (number + 1 < WHOLE_STAGES) ring.advance(), enter_stage();
         }
-        wgmma_commit();
+        if (next % 4 == 0) reader.read({ring.start()}, number + (next == 0), next / 4, units);
         wgmma_wait<1>();
+        if (step == 0 && number > 0) ring.free(done);
+        decode(next);
       }
     }
     wgmma_wait<0>();
-    ring.free();
+    ring.free(done);
+    ring.advance();
+  }
+  if constexpr (Pass::K_UNITS % STAGE_UNITS > 0) {
+    enter_stage();
+#pragma unroll 1
+    for (int unit = 0; unit < UNITS && first_own + unit < Pass::K_UNITS % STAGE_UNITS; ++unit) {
+      reader.read({ring.start()}, WHOLE_STAGES, unit, units);
+      UNROLL for (int step = 0; step < 4; step += STEPS_AT_ONCE) {
+        decode(step);
+        multiply(unit, step);
+        wgmma_wait<1>();
+      }
+      wgmma_wait<0>();
+    }
+    ring.free(ring.stage);
+    ring.advance();
   }
   pin_all(sums);
+}
+
+template <class Pass>
+__device__ inline void consume_narrowest(const Arguments& args, const Tile& tile, Ring& ring,
+                                         float (&sums)[SLOTS][TOKENS / 2]) {
+  consume<Pass, TOKENS>(args, tile, ring, sums);
 }
 
 // While the kernel before is still running, brings a tile's first weights into L2.
@@ -1175,8 +1260,9 @@ project_live_rows_kernel(const __grid_constant__ Arguments args) {
       const Tile tile = control.tiles[ring.stage];
       if (__all_sync(0xFFFFFFFF, tile.rows == 0)) break;
       float sums[SLOTS][TOKENS / 2] = {};
-      consume<Pass0>(args, tile, ring, sums);
-      finish<epilogue>(args, tile, stages + STAGES * STAGE_BYTES, sums);
+      const auto store_batch = epilogue(args, tile);
+      consume_narrowest<Pass0>(args, tile, ring, sums);
+      finish(store_batch, tile, stages + STAGES * STAGE_BYTES, sums);
     }
   }
 }

@@ -8,6 +8,10 @@
 // Entry:  quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else quantize_kernel_unaligned. Strides count elements.
 
+#if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
+#define HAS_FP8_CVT 1
+#endif
+
 // Only the `a` and `f` targets have it.
 #if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000 && !defined(SOFTWARE_CVT)
 #define HAS_FP4_CVT 1
@@ -34,6 +38,23 @@ __device__ inline float cvt_f32_from_f16(unsigned short bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
+
+#if HAS_FP8_CVT
+// Saturates, and NaN becomes 0x7F.
+__device__ inline unsigned cvt_e4m3x2(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
+#if HAS_FP8_CVT
+__device__ inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
+  unsigned halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+#endif
 
 #if HAS_FP4_CVT
 // One byte. Saturates, and NaN becomes +6.
@@ -104,6 +125,40 @@ struct bf16 {
   }
   // Converting into the high half gives the f32 in one instruction.
   __device__ static float round(float x) { return __uint_as_float(cvt_bf16x2(0, x)); }
+};
+
+struct e4m3 {
+  static constexpr int PER_WORD = 4;
+  static constexpr float LARGEST = 448.0f;
+  u8 bits;
+
+  // Both ways saturate, round ties to even, and make NaN 0x7F.
+#if HAS_FP8_CVT
+  __device__ static u32 code(float x) { return cvt_e4m3x2(x, 0); }
+  __device__ static u32 pack(const float* values) {
+    return cvt_e4m3x2(values[0], values[1]) | cvt_e4m3x2(values[2], values[3]) << 16;
+  }
+  __device__ static float unpack(u32 word, int slot) {
+    return cvt_f32_from_f16(cvt_f16x2_from_e4m3x2(word >> slot / 2 * 16) >> slot % 2 * 16);
+  }
+#else
+  __device__ static u32 code(float x) {
+    const float magnitude = fminf(fabsf(x), LARGEST);
+    // Adding 2^20 times the magnitude's power of two rounds it to three mantissa bits.
+    const u32 power = __float_as_uint(fmaxf(magnitude, 0x1p-6f)) & 0x7F800000;
+    const u32 steps = __float_as_uint(fmaf(__uint_as_float(power), 0x1p20f, magnitude)) & 31;
+    return x != x ? 0x7F : ((power >> 20) - 121 * 8 + steps) | (__float_as_uint(x) >> 24 & 0x80);
+  }
+  __device__ static u32 pack(const float* values) {
+    return code(values[0]) | code(values[1]) << 8 | code(values[2]) << 16 | code(values[3]) << 24;
+  }
+  // With its fields in an f32's places, a code is its value times 2^-120, subnormals too.
+  __device__ static float unpack(u32 word, int slot) {
+    const u32 fields = int(word << (24 - 8 * slot)) >> 4 & 0x87F00000;
+    return fields << 1 == 0x0FE00000 ? not_a_number() : __uint_as_float(fields) * 0x1p120f;
+  }
+#endif
+  __device__ static float round(float x) { return unpack(code(x), 0); }
 };
 
 struct e2m1 {
@@ -254,8 +309,15 @@ __device__ inline u32 e2m1_magnitude(float a) {
   return min(min(below_2, below_4), above);
 }
 
+// An E2M1 value divided by 64 is an E4M3 value, with its code in bits 2 to 4. This rounds `a` to
+// one, for a under 7/64: next to 2^22 times a number, only one bit of that number's mantissa is left.
+__device__ inline float e2m1_as_e4m3(float a) {
+  const float normal = fmaxf(a, 0x1.8p-6f);
+  return fmaf(normal, 0x1p22f, -fmaf(normal, 0x1p22f, -a));
+}
+
 // The codes of `values * (high + low)`, rounded once to f32, or zeros if `high` is NaN.
-// The factor is positive, and `low` counts only if SPLIT.
+// The factor is positive, and `low` counts only if SPLIT. Then no E2M1 product may reach 7.
 template <class Element, bool SPLIT, int N>
 __device__ inline auto encode(const float (&values)[N], float high, float low) {
   constexpr int PER_WORD = Element::PER_WORD;
@@ -276,6 +338,15 @@ __device__ inline auto encode(const float (&values)[N], float high, float low) {
     } else {
 #if HAS_FP4_CVT
       UNROLL for (int i = 0; i < COUNT; i += 2) word |= cvt_e2m1x2(scaled[i], scaled[i + 1]) << 4 * i;
+#elif HAS_FP8_CVT
+      // Even values, then odd ones. One conversion packs two magnitudes, or two signs.
+      float sizes[2][4] = {}, signs[2][4] = {};
+      UNROLL for (int i = 0; i < COUNT; ++i) {
+        const float a = times(signs[i % 2][i / 2] = values[first + i], high / 64, low / 64);
+        sizes[i % 2][i / 2] = e2m1_as_e4m3(SPLIT ? a : fminf(a, 6.0f / 64));
+      }
+      word = (e4m3::pack(sizes[0]) >> 2) + e4m3::pack(sizes[1]) * 4;
+      word |= (e4m3::pack(signs[0]) >> 4 & 0x08080808) | (e4m3::pack(signs[1]) & 0x80808080);
 #else
       u32 signs = 0, offsets = 0;
       UNROLL for (int i = COUNT - 1; i >= 0; --i) {

@@ -31,11 +31,17 @@ _GIVEN = frozenset(
         "products",
         "tokens",
         "first_row",
-        "chunk",
         "chunks",
-        "own_chunk",
+        "first_chunk",
     ]
 )
+
+
+@attrs.frozen
+class Epilogue:
+    # The loads that are the same all over a tile.
+    for_tile: list[str]
+    for_batch: list[str]
 
 
 class Callbacks:
@@ -78,15 +84,17 @@ class Callbacks:
 
     def epilogue(
         self, stores: Sequence[Store], gains: Mapping[Node, int], width: int, items: int
-    ) -> list[str]:
+    ) -> Epilogue:
         """`gains` has the products in order, each with the factor that its sums still lack."""
         lowering = self._start()
         locals, first = lowering.locals, next(iter(gains))
         loop = locals.loop("item", items, unrolled=True) if items > 1 else None
         item, spread = loop or 0, loop.spread if loop else UNIFORM
-        code = f"first_row + min(batch.token({item}), tokens - 1)"
-        row = _coordinate(locals.scalar("own_row", "i64", code, spread), first.shape[0])
-        column = _coordinate(locals.new("chunk", "int"), first.shape[1], width)
+        own_row = locals.scalar("own_row", "i64", "first_row + min(batch.token(), tokens - 1)")
+        own_chunk = locals.scalar("own_chunk", "int", f"first_chunk + batch.chunk({item})", spread)
+        chunk = locals.scalar("chunk", "int", f"min({own_chunk}, chunks - 1)", spread)
+        row = _coordinate(own_row, first.shape[0])
+        column = _coordinate(chunk, first.shape[1], width)
         element = ELEMENT_NUMBER if width > 1 else 0
         known = {
             node: Formula(
@@ -103,16 +111,18 @@ class Callbacks:
         position = Position.of([row, column], first.shape)
         statements = [store_statement(lowering, store, position, width) for store in stores]
         _lower(lowering, [node for store in stores for node in store.roots], known)
-        live = locals.scalar(
-            "live", "bool", f"own_chunk < chunks && batch.token({item}) < tokens", spread
-        )
+        products = [one for one in locals.all if one.definition in map(known.get, gains)]
+        live = locals.scalar("live", "bool", f"{own_chunk} < chunks && batch.token() < tokens", spread)
         body = tuple(guarded([live, *one.conditions], one.code) for one in statements)
         fetch = locals.routine(Routine(head=("batch.fetch(products);",)))
         result = locals.routine(Routine(variable=loop, body=body))
         emitter = _emitter(locals, [fetch, result])
         loads = [local for local in emitter.order if local.words]
-        early = emitter.ahead(loads, "Loads go first, and land while the sums change hands.")
-        return emitter.lines([*early, fetch, result])
+        varying = emitter.dependents([own_row, own_chunk, *products])
+        for_tile = emitter.lines(emitter.ahead((one for one in loads if one not in varying), ""))
+        comment = "Loads go first, and land while the sums change hands."
+        early = emitter.ahead((one for one in loads if one in varying), comment)
+        return Epilogue(for_tile, emitter.lines([*early, fetch, result]))
 
     def _start(self) -> Lowering:
         locals = Locals()

@@ -124,6 +124,14 @@ class Emitter:
         if any(need.words or need in self.after_load for need in needs):
             self.after_load.add(local)
 
+    def dependents(self, sources: Iterable[Local]) -> set[Local]:
+        """`sources`, and every local that is made from one of them."""
+        found = set(sources)
+        for local in self.order:
+            if not found.isdisjoint(self._mentioned(local)):
+                found.add(local)
+        return found
+
     def ahead(self, loads: Iterable[Local], comment: str, statement: str = "") -> list[Local]:
         """Routines that issue `loads`, each in the loop that it belongs to.
 

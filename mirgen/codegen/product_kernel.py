@@ -126,6 +126,7 @@ class _Writer:
             activation=first.inputs[0].dtype,
             products=problem.products,
             width=problem.width,
+            widths=tiling.widths(problem),
             batch=tiling.batch(problem),
             items=tiling.items(problem),
             copy_threads=tiling.copy_threads(problem),

@@ -103,12 +103,16 @@ class Tiling:
 
     def batch(self, problem: Problem) -> int:
         """The tokens that the epilogue passes through shared memory at a time."""
-        most = 32 if self.split == 1 and self.tokens > 32 else 16
-        return min(self.tokens, most if problem.width > 2 else 8)
+        most = 8 if problem.width <= 2 else 32 if self.split == 1 and self.tokens > 32 else 16
+        return min(self.tokens, most)
 
     def items(self, problem: Problem) -> int:
-        chunks = self.batch(problem) * self.depth * PANEL // problem.width
-        return math.ceil(chunks / (WARPGROUP * self.split))
+        """The chunks of one token that a thread stores."""
+        threads = WARPGROUP * self.split // self.batch(problem)
+        return max(1, self.depth * PANEL // problem.width >> threads.bit_length() - 1)
+
+    def widths(self, problem: Problem) -> tuple[int, ...]:
+        return (*getattr(Tiling, "NARROW", ()), self.tokens)
 
     def pitch(self, own: Pass) -> int:
         """The bytes of a row of stored weights in shared memory: as many units as fit in 128."""

@@ -72,6 +72,17 @@ __device__ inline unsigned cvt_e4m3x2(float low, float high) {
 #endif
 
 #if HAS_FP8_CVT
+// In this form, the second conversion also joins the halves.
+__device__ inline unsigned cvt_e4m3x4(const float* values) {
+  unsigned word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word) : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return word;
+}
+#endif
+
+#if HAS_FP8_CVT
 __device__ inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
   unsigned halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));

@@ -51,9 +51,7 @@ struct e4m3 {
   // Both ways saturate, round ties to even, and make NaN 0x7F.
 #if HAS_FP8_CVT
   __device__ static u32 code(float x) { return cvt_e4m3x2(x, 0); }
-  __device__ static u32 pack(const float* values) {
-    return cvt_e4m3x2(values[0], values[1]) | cvt_e4m3x2(values[2], values[3]) << 16;
-  }
+  __device__ static u32 pack(const float* values) { return cvt_e4m3x4(values); }
   __device__ static float unpack(u32 word, int slot) {
     return cvt_f32_from_f16(cvt_f16x2_from_e4m3x2(word >> slot / 2 * 16) >> slot % 2 * 16);
   }

@@ -87,6 +87,10 @@ inline unsigned cvt_e4m3x2(float low, float high) {
   return mirgen_emulator::E4M3.encode_pair(low, high);
 }
 
+inline unsigned cvt_e4m3x4(const float* values) {
+  return cvt_e4m3x2(values[0], values[1]) | cvt_e4m3x2(values[2], values[3]) << 16;
+}
+
 inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
   return cvt_f16x2(mirgen_emulator::decode_e4m3(pair), mirgen_emulator::decode_e4m3(pair >> 8));
 }
