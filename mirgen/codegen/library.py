@@ -28,6 +28,7 @@ _COMMENT = re.compile(r"//.*")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 # Definitions start in the first column after an empty line.
 _BOUNDARY = re.compile(r"\n\n(?=\S)")
+_NOT_NAMING = re.compile(r"//.*|^(?:template|#if).*", re.MULTILINE)
 _NAME = re.compile(r"^(?:struct (?:alignas\(.*\) )?|using |#define )(\w+)|(\w+)\(", re.MULTILINE)
 
 
@@ -35,7 +36,6 @@ _NAME = re.compile(r"^(?:struct (?:alignas\(.*\) )?|using |#define )(\w+)|(\w+)\
 class _Helper:
     name: str
     text: str
-    words: frozenset[str]
     is_instruction: bool
 
 
@@ -54,12 +54,9 @@ def _helpers() -> list[_Helper]:
     helpers = []
     for file in _FILES:
         for text in _definitions(file):
-            code = re.sub(r"^(template|#if).*", "", _COMMENT.sub("", text), flags=re.MULTILINE)
-            match = _NAME.search(code)
+            match = _NAME.search(_NOT_NAMING.sub("", text))
             assert match is not None, text
-            helpers.append(
-                _Helper(match[1] or match[2], text, words_of(text), file.endswith("instructions"))
-            )
+            helpers.append(_Helper(match[1] or match[2], text, file.endswith("instructions")))
     return helpers
 
 
@@ -74,7 +71,7 @@ def helpers_for(codes: Iterable[str]) -> str:
     used = []
     for helper in reversed(_helpers()):
         if helper.name in wanted:
-            wanted |= helper.words
+            wanted |= words_of(helper.text)
             used.append(helper)
     used.reverse()
     parts = [text for text in _definitions("features") if _NAME.findall(text)[-1][0] in wanted]
