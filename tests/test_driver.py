@@ -1,6 +1,7 @@
 """The GPU path against a driver with two GPUs that only takes notes, so that it runs anywhere."""
 
 import contextlib
+import ctypes
 import sys
 from types import SimpleNamespace
 
@@ -10,47 +11,66 @@ from cuda.bindings import driver as cuda
 from support import bf16
 
 import mirgen as mg
-from mirgen.runtime import arrays, driver
+from mirgen.runtime import arrays, driver, libcuda
 
 SUCCESS = cuda.CUresult.CUDA_SUCCESS
 RELAXED = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 GLOBAL = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 
 
+def writing(value_for):
+    """A driver function whose result goes through its first parameter."""
+
+    def function(result, *arguments):
+        result._obj.value = value_for(*arguments)
+
+    return function
+
+
 class FakeDriver:
     """The context of GPU n is 100 + n."""
 
     def __init__(self):
-        self.contexts, self.mode, self.launch_status = [100], GLOBAL, SUCCESS
-        self.loads, self.launches = [], []
+        self.contexts, self.mode = [100], GLOBAL
+        self.statuses, self.loads, self.launches, self.entries = {}, [], [], {}
         self._calls = {
-            "cuDeviceGet": lambda ordinal: ordinal,
-            "cuDeviceGetName": lambda size, device: b"Fake\0",
-            "cuDeviceGetAttribute": lambda which, device: 0 if "MINOR" in which.name else 9,
-            "cuDriverGetVersion": lambda: 99_000,
-            "cuDevicePrimaryCtxRetain": lambda device: cuda.CUcontext(100 + device),
-            "cuCtxGetCurrent": lambda: cuda.CUcontext(self.contexts[-1]),
-            "cuCtxPushCurrent": lambda context: self.contexts.append(int(context)),
-            "cuCtxPopCurrent": self.contexts.pop,
+            "cuInit": lambda flags: None,
+            "cuGetErrorName": self._name_error,
+            "cuDeviceGet": writing(lambda ordinal: ordinal),
+            "cuDeviceGetName": lambda name, size, device: None,
+            "cuDeviceGetAttribute": writing(lambda which, _: 0 if "MINOR" in which.name else 9),
+            "cuDriverGetVersion": writing(lambda: 99_000),
+            "cuDevicePrimaryCtxRetain": writing(lambda device: 100 + device),
+            "cuCtxGetCurrent": writing(lambda: self.contexts[-1]),
+            "cuCtxPushCurrent_v2": lambda context: self.contexts.append(context.value),
+            "cuCtxPopCurrent_v2": writing(self.contexts.pop),
             "cuThreadExchangeStreamCaptureMode": self._exchange,
-            "cuModuleLoadData": lambda image: self.loads.append((self.contexts[-1], self.mode)),
-            "cuModuleGetFunction": lambda module, name: name.decode(),
+            "cuModuleLoadData": writing(
+                lambda _: self.loads.append((self.contexts[-1], self.mode))
+            ),
+            "cuModuleGetFunction": writing(self._find),
+            "cuLaunchKernelEx": self._launch,
         }
 
+    def _name_error(self, status, name):
+        name._obj.value = cuda.CUresult(status).name.encode()
+
     def _exchange(self, mode):
-        previous, self.mode = self.mode, mode
-        return previous
+        mode._obj.value, self.mode = self.mode, mode._obj.value
+
+    def _find(self, module, name):
+        return self.entries.setdefault(name, 1 + len(self.entries))
 
     def _launch(self, config, function, parameters, extra):
-        self.launches.append((self.contexts[-1], int(config.hStream), function))
-        return (self.launch_status,)
+        entry = ctypes.cast(function, ctypes.c_void_p).value
+        self.launches.append((self.contexts[-1], config._obj.stream or 0, entry))
 
     def __getattr__(self, name):
-        if name == "cuLaunchKernelEx":
-            return self._launch
-        if name.startswith("CU"):
-            return getattr(cuda, name)
-        return lambda *arguments: (SUCCESS, self._calls[name](*arguments))
+        def function(*arguments):
+            self._calls[name](*arguments)
+            return self.statuses.get(name, SUCCESS)
+
+        return function
 
 
 class FakeArray:
@@ -74,14 +94,14 @@ def forgetting(*caches):
 def fake_cupy(monkeypatch):
     streams = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=7 + device))
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=FakeArray, cuda=streams))
-    with forgetting(driver.gpu, driver._api, arrays._adapter, arrays.library_of):
+    with forgetting(driver.gpu, libcuda._api, arrays._adapter, arrays.library_of):
         yield
 
 
 @pytest.fixture
 def fake(fake_cupy, monkeypatch):
     fake = FakeDriver()
-    monkeypatch.setattr(driver, "api", lambda: fake)
+    monkeypatch.setattr(libcuda, "CDLL", lambda name: fake)
     return fake
 
 
@@ -148,20 +168,20 @@ def test_an_address_within_an_element_never_reaches_the_gpu(fake, launch):
 
 
 def test_a_failed_launch_is_reported_and_restores_the_context(fake, launch):
-    fake.launch_status = cuda.CUresult.CUDA_ERROR_INVALID_HANDLE
+    fake.statuses["cuLaunchKernelEx"] = cuda.CUresult.CUDA_ERROR_INVALID_HANDLE
     with pytest.raises(mg.MirgenError, match=r"twice: .* CUDA_ERROR_INVALID_HANDLE"):
         launch(1)
     assert fake.contexts == [100]
 
 
 def test_a_missing_driver(fake_cupy, launch, monkeypatch):
-    def init(flags):
-        raise RuntimeError("Failed to dlopen libcuda.so.1")
-
-    monkeypatch.setattr(cuda, "cuInit", init)
+    monkeypatch.setattr(libcuda, "LIBRARY", "libmissing.so.1")
     with pytest.raises(mg.MirgenError, match="twice: no CUDA driver was found"):
         launch()
-    monkeypatch.setattr(cuda, "cuInit", lambda flags: (cuda.CUresult.CUDA_ERROR_NO_DEVICE,))
+
+
+def test_a_driver_with_no_gpu(fake, launch):
+    fake.statuses["cuInit"] = cuda.CUresult.CUDA_ERROR_NO_DEVICE
     with pytest.raises(mg.MirgenError, match=r"no usable GPU \(CUDA_ERROR_NO_DEVICE\)"):
         launch()
     assert driver.gpu_count() == 0
@@ -178,3 +198,23 @@ def test_repeated_calls_follow_the_context_the_stream_and_the_address(fake, laun
         launch(1, address=0x1001)
     assert [one[:2] for one in fake.launches] == [(101, stream) for stream in (8, 8, 8, 5, 8, 8)]
     assert fake.launches[-1][2] != fake.launches[-2][2]
+
+
+def test_the_constants_are_those_of_cuda_bindings():
+    enums = [one for one in vars(cuda).values() if hasattr(one, "__members__")]
+    theirs = {name: value for one in enums for name, value in one.__members__.items()}
+    for name, value in libcuda.Constant.__members__.items():
+        assert theirs[f"CU_{name}"] == value
+
+
+def test_a_launch_is_laid_out_as_in_cuda_bindings(fake):
+    given = []
+    fake._calls["cuLaunchKernelEx"] = lambda config, *_: given.append(config._obj)
+    driver.gpu(0).launcher(ctypes.c_void_p(1), 5, (32, 4), 1024, 0)(2**40)
+    config = cuda.CUlaunchConfig(ctypes.addressof(given[0]))
+    sizes = [getattr(config, f"{one}Dim{axis}") for one in ("grid", "block") for axis in "XYZ"]
+    assert sizes == [5, 1, 1, 32, 4, 1]
+    assert (config.sharedMemBytes, int(config.hStream), config.numAttrs) == (1024, 2**40, 1)
+    attribute = cuda.CUlaunchAttribute(ctypes.addressof(given[0].attributes[0]))
+    assert attribute.id.name == "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"
+    assert attribute.value.programmaticStreamSerializationAllowed == 1

@@ -5,11 +5,12 @@ import gc
 import formulas
 import numpy as np
 import pytest
+from cuda.bindings import driver
 from support import assert_same, bf16, f32, normal
 
 import mirgen as mg
 from mirgen import ops
-from mirgen.runtime.driver import api, checked, gpu_count
+from mirgen.runtime.driver import gpu_count
 
 pytestmark = pytest.mark.backends("cupy")
 both_libraries = pytest.mark.backends("cupy", "torch")
@@ -79,22 +80,28 @@ def test_a_replay_sees_new_inputs(backend):
         assert_is_amax_nvfp4(backend.get(q), values)
 
 
+def checked(result):
+    """The value of a call of cuda-bindings, which comes after its status."""
+    assert result[0] == driver.CUresult.CUDA_SUCCESS
+    return result[-1]
+
+
 @both_libraries
 @pytest.mark.parametrize("how", ["current", "object", "handle"])
 def test_the_launch_goes_to_the_stream(backend, how):
     """A capture shows where it went: it runs only when that stream's graph does."""
-    cuda, stream = api(), backend.new_stream()
+    stream = backend.new_stream()
     handle = stream.ptr if backend.name == "cupy" else stream.cuda_stream
     x, y = backend.put((X, np.zeros_like(X)))
-    checked(cuda.cuStreamBeginCapture(handle, cuda.CUstreamCaptureMode(0)))
+    checked(driver.cuStreamBeginCapture(handle, driver.CUstreamCaptureMode(0)))
     if how == "current":
         with backend.on_stream(stream):
             ops.scale_selected(x, 1.0, 1.0, out=y)
     else:
         ops.scale_selected(x, 1.0, 1.0, out=y, stream=stream if how == "object" else handle)
-    graph = checked(cuda.cuStreamEndCapture(handle))
+    graph = checked(driver.cuStreamEndCapture(handle))
     assert_same(backend.get(y), np.zeros_like(X))
-    checked(cuda.cuGraphLaunch(checked(cuda.cuGraphInstantiate(graph, 0)), handle))
+    checked(driver.cuGraphLaunch(checked(driver.cuGraphInstantiate(graph, 0)), handle))
     assert_same(backend.get(y), X)
 
 
@@ -119,7 +126,7 @@ def test_arrays_on_the_host_and_the_device_do_not_mix(backend):
 def test_no_rows_leave_no_error_behind(backend):
     q = backend.run(ops.quantize, np.zeros((0, 2048), bf16), mg.mxfp4)
     assert (q.data.shape, q.scales.shape) == ((0, 1024), (0, 64))
-    assert api().cuCtxSynchronize()[0].name == "CUDA_SUCCESS"
+    assert driver.cuCtxSynchronize()[0].name == "CUDA_SUCCESS"
 
 
 def test_arrays_on_another_gpu(backend):

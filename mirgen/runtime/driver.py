@@ -2,62 +2,49 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from ctypes import (
+    byref,
+    c_int,
+    c_size_t,
+    c_uint,
+    c_void_p,
+    create_string_buffer,
+    pointer,
+)
 from functools import cache
-from types import ModuleType
 from typing import Any
 
 from mirgen.errors import MirgenError
 from mirgen.runtime.cache import fetch_cubin
+from mirgen.runtime.libcuda import Constant, LaunchAttribute, LaunchConfig, check, fetch
+from mirgen.runtime.libcuda import api as api
 from mirgen.runtime.targets import target_of
 from mirgen.runtime.tensor_maps import Matrices, encode_for_gpu
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
 
-@cache
-def _api(pid: int) -> ModuleType:
-    """Keyed by process, since a child of a fork must find out for itself."""
-    try:
-        from cuda.bindings import driver
-
-        status = driver.cuInit(0)[0]
-    except (ImportError, OSError, RuntimeError):
-        raise MirgenError(
-            "no CUDA driver was found (libcuda.so.1); install one, or use NumPy arrays"
-        ) from None
-    if status:
-        raise MirgenError(
-            f"the CUDA driver found no usable GPU ({status.name}); check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES, and do not fork after CUDA has started"
-        )
-    return driver  # type: ignore[no-any-return]
-
-
-def api() -> Any:
-    return _api(os.getpid())
-
-
-def checked(result: tuple[Any, ...]) -> Any:
-    """The value of a driver call, which comes after its status."""
-    if result[0]:
-        raise MirgenError(f"the CUDA driver reported {result[0].name}")
-    return result[1] if len(result) > 1 else None
-
-
 def gpu_count() -> int:
     try:
-        return int(checked(api().cuDeviceGetCount()))
+        return int(fetch(c_int, api().cuDeviceGetCount))
     except MirgenError:
         return 0
 
 
 def driver_version() -> tuple[int, int]:
-    version = checked(api().cuDriverGetVersion())
+    version = fetch(c_int, api().cuDriverGetVersion)
     return version // 1000, version % 1000 // 10
+
+
+class _ContextSlot(threading.local):
+    """Where the driver writes a thread's context. A new one would cost as much as the call."""
+
+    def __init__(self) -> None:
+        context = c_void_p()
+        self.with_reference = context, byref(context)
 
 
 class Gpu:
@@ -70,47 +57,51 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         self._api = cuda = api()
-        self._device = checked(cuda.cuDeviceGet(ordinal))
-        self.name: str = checked(cuda.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        self._device = fetch(c_int, cuda.cuDeviceGet, ordinal)
+        name = create_string_buffer(256)
+        check(cuda.cuDeviceGetName(name, len(name), self._device))
+        self.name = name.value.decode()
         self.target = target_of(
             *(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         )
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         # Retained on first use: a context takes memory, and asking for the target needs none.
         self._context = -1
-        self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
+        self._slot, self._get_context = _ContextSlot(), cuda.cuCtxGetCurrent
+        self._modules: dict[tuple[str, tuple[str, ...]], c_void_p] = {}
         self._lock = threading.Lock()
         # Before CUDA 12.3, a graph cannot capture such a launch.
         self._can_overlap = self.target.capability >= 90 and driver_version() >= (12, 3)
 
     def _attribute(self, name: str) -> int:
-        attribute = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(checked(self._api.cuDeviceGetAttribute(attribute, self._device)))
+        attribute = Constant[f"DEVICE_ATTRIBUTE_{name}"]
+        return int(fetch(c_int, self._api.cuDeviceGetAttribute, attribute, self._device))
 
     def is_current(self) -> bool:
-        return int(self._api.cuCtxGetCurrent()[1]) == self._context
+        context, reference = self._slot.with_reference
+        return not self._get_context(reference) and context.value == self._context
 
     @contextmanager
     def current(self) -> Iterator[None]:
         if self._context < 0:
-            self._context = int(checked(self._api.cuDevicePrimaryCtxRetain(self._device)))
-        checked(self._api.cuCtxPushCurrent(self._api.CUcontext(self._context)))
+            self._context = fetch(c_void_p, self._api.cuDevicePrimaryCtxRetain, self._device)
+        check(self._api.cuCtxPushCurrent_v2(c_void_p(self._context)))
         try:
             yield
         finally:
-            self._api.cuCtxPopCurrent()
+            self._api.cuCtxPopCurrent_v2(byref(c_void_p()))
 
     @contextmanager
     def _outside_capture(self) -> Iterator[None]:
         """Loading a module cannot harm a graph capture, but the strict modes forbid it."""
-        exchange = self._api.cuThreadExchangeStreamCaptureMode
-        mode = checked(exchange(self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        mode = c_int(Constant.STREAM_CAPTURE_MODE_RELAXED)
+        check(self._api.cuThreadExchangeStreamCaptureMode(byref(mode)))
         try:
             yield
         finally:
-            exchange(mode)
+            self._api.cuThreadExchangeStreamCaptureMode(byref(mode))
 
-    def function(self, source: str, entry: str, shared_bytes: int, label: str) -> Any:
+    def function(self, source: str, entry: str, shared_bytes: int, label: str) -> c_void_p:
         cuda, key = self._api, (source, self.options)
         with self._lock, self.current(), self._outside_capture():
             if key not in self._modules:
@@ -121,65 +112,59 @@ class Gpu:
                     options=self.options,
                     driver_version=driver_version(),
                 )
-                self._modules[key] = checked(cuda.cuModuleLoadData(cubin.image))
-            function = checked(cuda.cuModuleGetFunction(self._modules[key], entry.encode()))
+                self._modules[key] = c_void_p(fetch(c_void_p, cuda.cuModuleLoadData, cubin.image))
+            module = self._modules[key]
+            function = c_void_p(fetch(c_void_p, cuda.cuModuleGetFunction, module, entry.encode()))
             if shared_bytes:
                 self._allow_shared(function, shared_bytes)
         return function
 
-    def _allow_shared(self, function: Any, shared_bytes: int) -> None:
-        cuda, names = self._api, self._api.CUfunction_attribute
-        fixed = checked(
-            cuda.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-        )
+    def _allow_shared(self, function: c_void_p, shared_bytes: int) -> None:
+        cuda, static = self._api, Constant.FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        fixed = fetch(c_int, cuda.cuFuncGetAttribute, static, function)
         most = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - fixed
         if shared_bytes > most:
             raise MirgenError(
                 f"needs {shared_bytes} bytes of shared memory; {self.name} has {most}"
             )
         if fixed + shared_bytes > _DEFAULT_SHARED_LIMIT:
-            limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(cuda.cuFuncSetAttribute(function, limit, most))
+            limit = Constant.FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cuda.cuFuncSetAttribute(function, limit, most))
 
     def launcher(
         self, function: Any, grid: int, block: tuple[int, int], shared_bytes: int, parameters: int
     ) -> Callable[[Any], None]:
-        cuda = self._api
-        config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = *block, 1
-        config.sharedMemBytes = shared_bytes
+        config = LaunchConfig((grid, 1, 1), (*block, 1), shared_bytes)
         if self.overlaps_launches and self._can_overlap:
-            early = cuda.CUlaunchAttribute()
-            early.id = (
-                cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
-        launch, last_stream = cuda.cuLaunchKernelEx, 0
+            early = Constant.LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            config.attributes, config.attribute_count = pointer(LaunchAttribute(early, (1,))), 1
+        # Converted once, so that a launch costs ctypes as little as it can.
+        reference = byref(config)
+        kernel, arguments = c_void_p.from_param(function.value), c_void_p.from_param(parameters)
+        launch, last_stream = self._api.cuLaunchKernelEx, 0
 
         def run(stream: Any) -> None:
             nonlocal last_stream
             if stream != last_stream:
-                config.hStream = last_stream = stream
-            result = launch(config, function, parameters, 0)
-            if result[0]:
-                checked(result)
+                config.stream = last_stream = stream
+            if status := launch(reference, kernel, arguments, None):
+                check(status)
 
         return run
 
     def tensor_map(self, address: int, matrices: Matrices, box: tuple[int, int]) -> bytes:
-        encoded: bytes = checked(encode_for_gpu(self._api, address, matrices, box))
-        return encoded
+        return encode_for_gpu(self._api, address, matrices, box)
 
     def fill(self, address: int, word: int, count: int, stream: int) -> None:
-        checked(self._api.cuMemsetD32Async(address, word, count, stream))
+        memset = self._api.cuMemsetD32Async
+        check(memset(c_void_p(address), c_uint(word), c_size_t(count), c_void_p(stream)))
 
     def clear(self, address: int, size: int, stream: int) -> None:
-        checked(self._api.cuMemsetD8Async(address, 0, size, stream))
+        check(self._api.cuMemsetD8Async(c_void_p(address), 0, c_size_t(size), c_void_p(stream)))
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        checked(self._api.cuMemcpyDtoDAsync(target, source, size, stream))
+        memcpy = self._api.cuMemcpyDtoDAsync_v2
+        check(memcpy(c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream)))
 
 
 @cache

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from typing import Any
+from ctypes import c_uint32, c_uint64, c_void_p
 
 import attrs
+
+from mirgen.runtime.libcuda import Constant, check
 
 MAP_BYTES = 128
 
@@ -34,24 +36,29 @@ class Matrices:
 
 
 def encode_for_gpu(
-    cuda: Any, address: int, matrices: Matrices, box: tuple[int, int]
-) -> tuple[Any, bytes]:
-    """The driver's status and the map. Boxes are swizzled over the width of their rows."""
+    cuda: ctypes.CDLL, address: int, matrices: Matrices, box: tuple[int, int]
+) -> bytes:
+    """Boxes are swizzled over the width of their rows."""
     rows, row_bytes = box
-    status, encoded = cuda.cuTensorMapEncodeTiled(
-        cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    # The driver wants a map to start on a multiple of its size.
+    room = ctypes.create_string_buffer(2 * MAP_BYTES)
+    start = -ctypes.addressof(room) % MAP_BYTES
+    status = cuda.cuTensorMapEncodeTiled(
+        ctypes.byref(room, start),
+        Constant.TENSOR_MAP_DATA_TYPE_UINT8,
         3,
-        address,
-        [*map(cuda.cuuint64_t, (matrices.row_bytes, matrices.rows, matrices.count))],
-        [*map(cuda.cuuint64_t, matrices.map_strides)],
-        [*map(cuda.cuuint32_t, (row_bytes, rows, 1))],
-        [*map(cuda.cuuint32_t, (1, 1, 1))],
-        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
-        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        c_void_p(address),
+        (c_uint64 * 3)(matrices.row_bytes, matrices.rows, matrices.count),
+        (c_uint64 * 2)(*matrices.map_strides),
+        (c_uint32 * 3)(row_bytes, rows, 1),
+        (c_uint32 * 3)(1, 1, 1),
+        Constant.TENSOR_MAP_INTERLEAVE_NONE,
+        Constant[f"TENSOR_MAP_SWIZZLE_{row_bytes}B"],
+        Constant.TENSOR_MAP_L2_PROMOTION_L2_256B,
+        Constant.TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return status, b"" if status else ctypes.string_at(encoded.getPtr(), MAP_BYTES)
+    check(status)
+    return room.raw[start : start + MAP_BYTES]
 
 
 def encode_for_emulator(address: int, matrices: Matrices, box: tuple[int, int]) -> bytes:
