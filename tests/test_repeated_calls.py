@@ -82,6 +82,15 @@ def test_every_check_is_still_made(backend, scale):
     assert_same(backend.get(x), X)
 
 
+def test_the_same_arrays_with_other_numbers_and_after_other_arrays(backend, scale):
+    flat, y = backend.put(X.ravel()), backend.put(X[:8])
+    # A start of 1 is not aligned, so it takes the general path.
+    starts = [0, 0, 0, 0, 1, 0, 64, 64, 0]
+    for start, by in zip(starts, [2.0, 2.0, 0.0, -0.0, 3.0, 4.0, 4.0, 5.0, 5.0], strict=True):
+        scale(flat[start : start + 512].reshape(8, 64), by, out=y)
+        assert backend.get(y).tobytes() == (X.ravel()[start : start + 512] * f32(by)).tobytes()
+
+
 def test_in_place_and_apart_in_turn(backend, scale):
     x, y = backend.put(X), backend.put(X)
     for _ in range(3):

@@ -39,14 +39,6 @@ def driver_version() -> tuple[int, int]:
     return version // 1000, version % 1000 // 10
 
 
-class _ContextSlot(threading.local):
-    """Where the driver writes a thread's context. A new one would cost as much as the call."""
-
-    def __init__(self) -> None:
-        context = c_void_p()
-        self.with_reference = context, byref(context)
-
-
 class Gpu:
     """A device, used through its primary context as CuPy and PyTorch use it."""
 
@@ -67,7 +59,6 @@ class Gpu:
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         # Retained on first use: a context takes memory, and asking for the target needs none.
         self._context = -1
-        self._slot, self._get_context = _ContextSlot(), cuda.cuCtxGetCurrent
         self._modules: dict[tuple[str, tuple[str, ...]], c_void_p] = {}
         self._lock = threading.Lock()
         # Before CUDA 12.3, a graph cannot capture such a launch.
@@ -78,8 +69,13 @@ class Gpu:
         return int(fetch(c_int, self._api.cuDeviceGetAttribute, attribute, self._device))
 
     def is_current(self) -> bool:
-        context, reference = self._slot.with_reference
-        return not self._get_context(reference) and context.value == self._context
+        return self.context_test()()
+
+    def context_test(self) -> Callable[[], bool]:
+        """A quicker `is_current`, for one thread at a time."""
+        get_current, context = self._api.cuCtxGetCurrent, c_void_p()
+        reference = byref(context)
+        return lambda: not get_current(reference) and context.value == self._context
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -44,8 +44,8 @@ class Emulator:
         """As on a Gpu, prepared launches serve for as long as this stays the same."""
         return cpu_backend(), self.arch
 
-    def is_current(self) -> bool:
-        return True
+    def context_test(self) -> Callable[[], bool]:
+        return lambda: True
 
     def function(self, source: str, entry: str, shared_bytes: int, label: str) -> Any:
         return _emulated(source, entry, self.arch)
@@ -103,6 +103,8 @@ class KernelRunner:
         self._bindings = bindings
         # The argument buffers are shared, and the driver releases the GIL while it reads them.
         self.lock = threading.Lock()
+        # Stands for the addresses that a shortcut left in the buffers and need not write again.
+        self.addresses: object = None
         usable = [
             one
             for one in variant.plan.kernels
@@ -171,6 +173,7 @@ class KernelRunner:
 
     def _enqueue(self, numbers: Sequence[Any], stream: Any) -> None:
         with self.lock:
+            self.addresses = None
             for step in self.steps:
                 for slot, size in step.clears:
                     self.device.clear(numbers[slot], size, stream)

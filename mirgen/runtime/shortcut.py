@@ -156,7 +156,7 @@ def _globals(call: Call, runner: KernelRunner) -> dict[str, Any]:
         "checked": None,
         "current_stream": call.library.current_stream,
         "device": runner.device,
-        "is_current": runner.device.is_current,
+        "is_current": runner.device.context_test(),
         "lock": runner.lock,
         "options": runner.device.options,
         "ordinal": call.device,
