@@ -1,22 +1,13 @@
 """Measures mirgen beside its peers and the card's limits, and prints Markdown tables."""
 
 import argparse
-import json
 import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import attrs
-import torch
 
 from benchmarks import report
-from benchmarks.measuring import measure_table
-from benchmarks.selection import Selection, select_tables
-from benchmarks.suites import host
-from benchmarks.timing import measure_limits
-from benchmarks.warming import warm_caches
+from benchmarks.publishing import publish
+from benchmarks.results import Results, load
+from benchmarks.selection import Selection
 
 SUITES = ("rows", "fusions", "host", "products", "moe")
 
@@ -29,57 +20,75 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--no-peers", action="store_true", help="time mirgen alone")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    parser.add_argument(
+        "--publish",
+        type=page_at,
+        metavar="PAGE",
+        help="rewrite the Results section of this .md file, or of performance.md in this folder, "
+        "and put the JSON and the chart beside it",
+    )
+    parser.add_argument(
+        "--from",
+        dest="saved",
+        type=Path,
+        metavar="FILE",
+        help="report the JSON of an earlier run, which needs neither a GPU nor PyTorch",
+    )
     arguments = parser.parse_args()
     for suite in arguments.suites:
         if suite not in SUITES:
             parser.error(f"there is no suite {suite!r}; choose from {', '.join(SUITES)}")
+    if arguments.saved and (arguments.suites or arguments.only or arguments.no_peers):
+        parser.error("--from reports a whole run, so it takes no suite, --only or --no-peers")
     return arguments
 
 
-def run_tables(selection: Selection, results: dict[str, Any]) -> Iterator[report.Row]:
-    started = time.perf_counter()
-    failures = warm_caches(selection)
-    limits = measure_limits()
-    results["limits"] = attrs.asdict(limits)
-    report.print_line(
-        f"Limits: copy {limits.bytes_per_microsecond / 1e6:.2f} TB/s, "
-        f"bf16 {limits.flops_per_microsecond / 1e6:.0f} TFLOP/s. "
-        f"Compiled in {time.perf_counter() - started:.0f} s."
-    )
-    for number, table in enumerate(select_tables(selection)):
-        yield from report.print_table(table, measure_table(table, number, limits, failures))
+def page_at(text: str) -> Path:
+    return Path(text) if text.endswith(".md") else Path(text, "performance.md")
 
 
-def run(arguments: argparse.Namespace, results: dict[str, Any]) -> Iterator[report.Row]:
+def measure(arguments: argparse.Namespace, files: list[Path]) -> Results:
+    # Only here, since it imports PyTorch.
+    from benchmarks.running import run
+
     suites = arguments.suites or SUITES
     selection = Selection(
         tuple(suite for suite in suites if suite != "host"),
         tuple(arguments.only or [""]),
         peers=not arguments.no_peers,
     )
-    if select_tables(selection):
-        yield from run_tables(selection, results)
-    if "host" in suites:
-        yield from host.run(selection)
+    return run(selection, "host" in suites, files)
+
+
+def recall(saved: Path, files: list[Path]) -> Results:
+    try:
+        results = load(saved)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        sys.exit(f"Cannot read the results in {saved}: {error}")
+    if not results.tables:
+        sys.exit(f"{saved} lists no tables; measure again.")
+    for file in files:
+        results.save(file)
+    print(*report.all_lines(results), sep="\n")
+    return results
 
 
 def main() -> None:
     arguments = parse_arguments()
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a GPU, and a build of PyTorch that can use it.")
-    card, versions = torch.cuda.get_device_name(), report.versions()
-    report.print_line(", ".join([card, *map(" ".join, versions.items())]))
-    torch.manual_seed(0)
-    rows: list[dict[str, Any]] = []
-    results = {"card": card, "versions": versions, "rows": rows}
-    for row in run(arguments, results):
-        rows.append(attrs.asdict(row))
-        # After every row, so that an interrupted run leaves what it has.
-        if arguments.json:
-            arguments.json.write_text(json.dumps(results, indent=1))
-    if not rows:
+    page = arguments.publish
+    files = [file for file in (arguments.json, page and page.with_suffix(".json")) if file]
+    results = recall(arguments.saved, files) if arguments.saved else measure(arguments, files)
+    if not results.rows:
         sys.exit("No case was selected.")
-    sys.exit(any(row["failures"] for row in rows))
+    if page:
+        try:
+            publish(results, page)
+        except ImportError:
+            sys.exit(
+                "The page and the JSON are written, but the chart needs matplotlib. Where that is "
+                f"installed, run: python -m benchmarks --from {files[-1]} --publish {page}"
+            )
+    sys.exit(any(row.failures for row in results.rows))
 
 
 if __name__ == "__main__":

@@ -42,6 +42,18 @@ class Target:
 
 
 @attrs.frozen
+class Mean:
+    """In geometric mean over some cases, mirgen has at least `ratio` times the speed of a level."""
+
+    ratio: float
+    # By case, the level's speed as a multiple of that of the table's rival.
+    levels: Mapping[str, float]
+    # For the report: words that follow the number of cases, and the level if it is not the rival.
+    scope: str = ""
+    against: str = ""
+
+
+@attrs.frozen
 class Case:
     name: str
     # Takes the number of turns.
@@ -53,13 +65,18 @@ class Case:
     targets: Sequence[Target] = ()
 
 
+def mean_over(cases: Sequence[Case], ratio: float, scope: str = "") -> Mean:
+    """Against the table's rival itself."""
+    return Mean(ratio, {case.name: 1 for case in cases}, scope)
+
+
 @attrs.frozen
 class Table:
     title: str
     cases: Sequence[Case]
-    # The column that mirgen's speed is given against, and the geometric mean it should reach.
+    # The column that mirgen's speed is given against.
     rival: str
-    mean_target: float | None = None
+    means: Sequence[Mean] = ()
 
     @property
     def columns(self) -> list[str]:

@@ -1,12 +1,11 @@
 """Draws time against token count: `python -m benchmarks.chart results.json chart.svg`."""
 
-import json
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
-from matplotlib import pyplot, rcParams
+from benchmarks.results import Results, load
 
 _PANELS = {
     "dense nvfp4": "Linear, NVFP4, N = K = 8,192",
@@ -23,15 +22,28 @@ _LINES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def draw(results: dict[str, Any], path: Path) -> None:
-    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mirgen", "font.size": 9})
-    figure, panels = pyplot.subplots(1, len(_PANELS), figsize=(10.5, 3.4), layout="constrained")
-    for axes, (prefix, title) in zip(panels, _PANELS.items(), strict=True):
-        by_tokens = {
-            int(match[1]): row["times"]
-            for row in results["rows"]
-            if (match := re.fullmatch(rf"{prefix} T=(\d+)", row["name"]))
+def panels_of(results: Results) -> dict[str, dict[int, dict[str, float]]]:
+    """The times of each panel that the run has, by title and token count."""
+    panels = {
+        title: {
+            int(match[1]): row.times
+            for row in results.rows
+            if (match := re.fullmatch(rf"{prefix} T=(\d+)", row.name))
         }
+        for prefix, title in _PANELS.items()
+    }
+    return {title: by_tokens for title, by_tokens in panels.items() if by_tokens}
+
+
+def draw(results: Results, path: Path) -> None:
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mirgen", "font.size": 9})
+    measured = panels_of(results)
+    figure = Figure(figsize=(3.5 * len(measured), 3.4), layout="constrained")
+    (panels,) = figure.subplots(1, len(measured), squeeze=False)
+    for axes, (title, by_tokens) in zip(panels, measured.items(), strict=True):
         for column, (label, style) in _LINES.items():
             points = {tokens: own[column] for tokens, own in by_tokens.items() if column in own}
             if points:
@@ -41,7 +53,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes.set_xticks([], minor=True)
         axes.yaxis.set_major_formatter("{x:,.0f}")
         axes.grid(alpha=0.25)
-    panels[0].set_ylabel(f"µs on an {results['card']} (lower is better)")
+    panels[0].set_ylabel(f"µs on an {results.card} (lower is better)")
     panels[0].legend(frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
@@ -49,4 +61,4 @@ def draw(results: dict[str, Any], path: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
-    draw(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))
+    draw(load(Path(sys.argv[1])), Path(sys.argv[2]))

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 from benchmarks.cases import FLOOR, Case, Table
-from benchmarks.report import Row, describe
+from benchmarks.failures import describe
+from benchmarks.results import Row
 from benchmarks.timing import Limits, time_calls, turns_for
 from benchmarks.warming import Job
 
@@ -23,7 +24,9 @@ def measure_table(
 
 def measure_case(case: Case, limits: Limits, failed: Mapping[int, str]) -> Row:
     """`failed` gives the reason for each contender, by position, that is not to be run."""
-    row = Row(case.name, {FLOOR: limits.floor(case.traffic, case.flops)})
+    row = Row(
+        case.name, {FLOOR: limits.floor(case.traffic, case.flops)}, targets=list(case.targets)
+    )
     turns = turns_for(case.traffic)
     operands = cache(case.make_operands)
     for position, contender in enumerate(case.contenders):

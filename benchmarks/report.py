@@ -1,113 +1,113 @@
-"""Prints results as Markdown, each row as soon as it is known."""
+"""Results as Markdown, with a verdict on each target."""
 
-import importlib.metadata
 import statistics
-import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 
-import attrs
-
-from benchmarks.cases import FLOOR, Contender, Table, Target
-
-_PACKAGES = ("mirgen", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton")
-_OPTIONAL_PEERS = ("torchao", "humming-kernels")
-_LONGEST_REASON = 160
+from benchmarks.cases import FLOOR, Mean, Target
+from benchmarks.results import HOST, Heading, Results, Row
 
 
-@attrs.define
-class Row:
-    name: str
-    # The best of each column. All times are in microseconds.
-    times: dict[str, float] = attrs.field(factory=dict)
-    formulations: dict[str, float] = attrs.field(factory=dict)
-    failures: dict[str, str] = attrs.field(factory=dict)
-
-    def add_time(self, contender: Contender, time: float) -> None:
-        self.times[contender.column] = min(time, self.times.get(contender.column, time))
-        if contender.formulation:
-            self.formulations[_label(contender)] = time
-
-    def add_failure(self, contender: Contender, reason: str) -> None:
-        self.failures[_label(contender)] = reason
+def machine_line(results: Results) -> str:
+    return ", ".join([results.card, *map(" ".join, results.versions.items())]) + "."
 
 
-def _label(contender: Contender) -> str:
-    return ", ".join(filter(None, (contender.column, contender.formulation)))
+def limits_line(limits: Mapping[str, float]) -> str:
+    return (
+        f"Limits: copy {limits['bytes_per_microsecond'] / 1e6:.2f} TB/s, "
+        f"bf16 {limits['flops_per_microsecond'] / 1e6:.0f} TFLOP/s."
+    )
 
 
-def describe(error: Exception) -> str:
-    """One short line that fits in a cell."""
-    message = " ".join(str(error).replace("|", "/").split())[:_LONGEST_REASON]
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {message}"
+def all_lines(results: Results, chart: str | None = None) -> Iterator[str]:
+    """`chart` is the file name of an image to show."""
+    yield machine_line(results)
+    if results.limits:
+        yield limits_line(results.limits)
+    if chart:
+        yield f"\n![Time against token count]({chart})"
+    for table in results.tables:
+        yield from table_lines(table, [row for row in results.rows if row.table == table.title])
 
 
-def versions() -> dict[str, str]:
-    found = {}
-    for package in _PACKAGES + _OPTIONAL_PEERS:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return found
+def table_lines(table: Heading, rows: Iterable[Row]) -> Iterator[str]:
+    """Each row's line comes as soon as the row does."""
+    is_host = table.columns == [HOST]
+    columns = ["Time"] if is_host else [*table.columns, f"Speed / {table.rival}", "Of limit"]
+    yield f"\n### {table.title} (µs)\n"
+    yield _line(["Case", *columns, "Targets"])
+    yield "|" + "-|" * (len(columns) + 2)
+    seen: dict[str, Row] = {}
+    for row in rows:
+        seen[row.name] = row
+        cells = [_number(row.times.get(column)) for column in table.columns]
+        if is_host:
+            notes = [_judge_host(target, row, seen) for target in row.targets]
+        else:
+            ratio, share = (Target(rival).achieved(row.times) for rival in (table.rival, FLOOR))
+            cells += [_number(ratio), f"{share:.0%}" if share else "-"]
+            notes = [_judge(target, row, table.rival) for target in row.targets]
+        notes += [f"FAILED {label}: {reason}" for label, reason in row.failures.items()]
+        yield _line([row.name, *cells, "; ".join(filter(None, notes))])
+    for mean in table.means:
+        if line := _judge_mean(mean, seen, table.rival):
+            yield f"\n{line}"
 
 
-def print_line(text: str) -> None:
-    print(text, flush=True)
+def _line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
-def print_header(title: str, columns: Sequence[str]) -> None:
-    print_line(f"\n### {title}\n")
-    print_cells(columns)
-    print_line("|" + "-|" * len(columns))
-
-
-def print_cells(cells: Iterable[str]) -> None:
-    print_line(f"| {' | '.join(cells)} |")
-
-
-def number(value: float | None) -> str:
+def _number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
-def verdict(met: bool) -> str:
-    return "ok" if met else "MISSED"
+def _verdict(met: bool) -> str:
+    return "ok" if met else "**missed**"
 
 
-def print_table(table: Table, rows: Iterable[Row]) -> Iterator[Row]:
-    """Passes each row on once it is printed."""
-    headings = ["Case", *table.columns, f"Speed / {table.rival}", "Of limit", "Targets"]
-    print_header(f"{table.title} (µs)", headings)
-    ratios = []
-    for case, row in zip(table.cases, rows, strict=True):
-        ratio, share = (Target(rival).achieved(row.times) for rival in (table.rival, FLOOR))
-        ratios += [ratio] if ratio else []
-        notes = [_judge(target, row.times, table) for target in case.targets]
-        notes += [f"FAILED {label}: {reason}" for label, reason in row.failures.items()]
-        times = [number(row.times.get(column)) for column in table.columns]
-        of_limit = f"{share:.0%}" if share else "-"
-        print_cells([row.name, *times, number(ratio), of_limit, "; ".join(filter(None, notes))])
-        yield row
-    if ratios and table.mean_target:
-        mean = statistics.geometric_mean(ratios)
-        print_line(
-            f"\nGeometric mean of {len(ratios)}: {mean:.2f}x {table.rival} "
-            f"({table.mean_target:g}x {verdict(mean >= table.mean_target)})"
-        )
-
-
-def _judge(target: Target, times: Mapping[str, float], table: Table) -> str | None:
-    achieved = target.achieved(times)
+def _judge(target: Target, row: Row, table_rival: str) -> str | None:
+    achieved = target.achieved(row.times)
     if achieved is None:
         return None
     if target.rival == FLOOR:
         goal = f"{target.ratio:.0%}"
     elif not isinstance(target.rival, str):
         goal = f"{target.rival:g} µs"
-    elif (target.column, target.rival) == ("mirgen", table.rival):
+    elif (target.column, target.rival) == ("mirgen", table_rival):
         goal = f"{target.ratio:.3g}x"
     else:
         goal = f"{target.column} {target.ratio:.3g}x {target.rival}"
-    return f"{goal} {verdict(achieved >= target.ratio)}"
+    return f"{goal} {_verdict(achieved >= target.ratio)}"
+
+
+def _judge_host(target: Target, row: Row, rows: Mapping[str, Row]) -> str | None:
+    """Here a rival is another row, and times are compared rather than speeds."""
+    times = {name: one.times[HOST] for name, one in rows.items() if one.times}
+    achieved = target.achieved(times | row.times)
+    if achieved is None:
+        return None
+    if isinstance(target.rival, str):
+        rival = target.rival.rpartition(": ")[2]
+        goal = f"{1 / achieved:.2f}x {rival}'s time, at most {1 / target.ratio:.3g}x"
+    else:
+        goal = f"under {target.rival / 1000:g} ms"
+    return f"{goal} {_verdict(achieved >= target.ratio)}"
+
+
+def _judge_mean(mean: Mean, rows: Mapping[str, Row], rival: str) -> str | None:
+    ratios = [
+        ratio / level
+        for name, level in mean.levels.items()
+        if name in rows and (ratio := Target(rival).achieved(rows[name].times))
+    ]
+    if not ratios:
+        return None
+    value = statistics.geometric_mean(ratios)
+    whole = len(ratios) == len(mean.levels)
+    verdict = _verdict(value >= mean.ratio) if whole else f"needs all {len(mean.levels)}"
+    return (
+        f"Geometric mean of {len(ratios)}{mean.scope}: {value:.2f}x {mean.against or rival} "
+        f"({mean.ratio:g}x {verdict})"
+    )

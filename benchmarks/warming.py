@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.report import describe
+from benchmarks.failures import describe
 from benchmarks.selection import Selection, select_tables
 
 _PATIENCE_SECONDS = 90

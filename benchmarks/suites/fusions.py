@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import mirgen as mg
-from benchmarks.cases import FLOOR, Case, Table, Target
+from benchmarks.cases import FLOOR, Case, Table, Target, mean_over
 from benchmarks.inputs import GLOBAL_SCALE, integers, normal, permutation, scalar, stored_bytes
 from benchmarks.peers import row_formulas
 from benchmarks.row_cases import COMPILED, Arguments, RowOperator
@@ -33,7 +33,7 @@ def tables() -> list[Table]:
         ada_layer_norm_nvfp4(batch=16, tokens=1024, hidden=3072),
         soft_capped_softmax(256, vocabulary=151_936),
     ]
-    return [Table("Fusions", cases, COMPILED, mean_target=1.5)]
+    return [Table("Fusions", cases, COMPILED, [mean_over(cases, 1.5)])]
 
 
 def add_rms_norm_quantize(tokens: int, hidden: int) -> Case:

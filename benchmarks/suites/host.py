@@ -6,56 +6,50 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
+from benchmarks.cases import Target
+from benchmarks.failures import describe
 from benchmarks.inputs import GLOBAL_SCALE, normal, scalar
-from benchmarks.report import Row, describe, number, print_cells, print_header, verdict
+from benchmarks.results import HOST, Heading, Row
 from benchmarks.selection import Selection
 from mirgen import ops
 
-_TRITON = "launch: Triton"
+HEADING = Heading("Host time", [HOST])
+
+_TORCH_ADD, _TRITON = "launch: torch.add", "launch: Triton"
 _HIDDEN = 4096
 # Few enough that the driver's queue never fills and makes the host wait.
 _CALLS_PER_BATCH = 200
 
-# A name, what measures it, and the microseconds or the earlier measurement to stay under.
-_Measurement: TypeAlias = tuple[str, Callable[[], float], float | str | None]
+_Measurement: TypeAlias = tuple[str, Callable[[], float], Sequence[Target]]
 
 
 def run(selection: Selection) -> Iterator[Row]:
-    print_header("Host time (µs)", ["Case", "Time", "Target"])
-    times: dict[str, float | None] = {}
+    launch = [Target(_TRITON, 1, HOST), Target(_TORCH_ADD, 1 / 1.3, HOST)]
+    cold, warm = [Target(1_000_000, column=HOST)], [Target(50_000, column=HOST)]
     with tempfile.TemporaryDirectory() as cache:
-        peers: list[_Measurement] = [
-            ("launch: torch.add", _torch_add, None),
-            (_TRITON, _triton_add, None),
-        ]
+        peers: list[_Measurement] = [(_TORCH_ADD, _torch_add, []), (_TRITON, _triton_add, [])]
         ours: list[_Measurement] = [
-            ("launch: rms_norm_nvfp4, PyTorch", partial(_rms_norm_nvfp4, torch.detach), _TRITON),
-            ("launch: rms_norm_nvfp4, CuPy", partial(_rms_norm_nvfp4, _to_cupy), _TRITON),
-            ("first call: cold cache", partial(_first_call, cache), 1_000_000),
-            ("first call: warm cache", partial(_warm_first_call, cache), 50_000),
+            ("launch: rms_norm_nvfp4, PyTorch", partial(_rms_norm_nvfp4, torch.detach), launch),
+            ("launch: rms_norm_nvfp4, CuPy", partial(_rms_norm_nvfp4, _to_cupy), launch),
+            ("first call: cold cache", partial(_first_call, cache), cold),
+            ("first call: warm cache", partial(_warm_first_call, cache), warm),
         ]
-        for name, measure, limit in [*peers, *ours] if selection.peers else ours:
+        for name, measure, targets in [*peers, *ours] if selection.peers else ours:
             if selection.takes(name):
-                row = _row(name, measure, times.get(limit) if isinstance(limit, str) else limit)
-                times[name] = row.times.get("host")
-                yield row
+                yield _row(name, measure, targets)
 
 
-def _row(name: str, measure: Callable[[], float], limit: float | None) -> Row:
+def _row(name: str, measure: Callable[[], float], targets: Sequence[Target]) -> Row:
     try:
-        elapsed = measure()
+        return Row(name, {HOST: measure()}, targets=list(targets))
     except Exception as error:  # noqa: BLE001
-        print_cells([name, "-", f"FAILED: {describe(error)}"])
-        return Row(name, failures={"host": describe(error)})
-    target = f"under {number(limit)} {verdict(elapsed < limit)}" if limit else ""
-    print_cells([name, number(elapsed), target])
-    return Row(name, {"host": elapsed})
+        return Row(name, failures={HOST: describe(error)})
 
 
 def time_on_host(call: Callable[[], Any]) -> float:

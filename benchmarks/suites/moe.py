@@ -8,7 +8,7 @@ import attrs
 import torch
 
 import mirgen as mg
-from benchmarks.cases import Case, Contender, Table, Target, Trial
+from benchmarks.cases import Case, Contender, Mean, Table, Target, Trial, mean_over
 from benchmarks.checking import LAYER_TOLERANCE, PEER_TOLERANCE, require_close, sample_rows, values
 from benchmarks.inputs import in_bf16, normal, stored_bytes, weights
 from benchmarks.peers import moe_formulas
@@ -48,10 +48,20 @@ def tables() -> list[Table]:
         ]
 
     quantized = cases(QWEN3, mg.nvfp4) + cases(GPT_OSS, mg.mxfp4)
+    plain = cases(QWEN3, None)
+    uniform = [case for case in plain if "uniform" in case.name]
+    against_vllm = [_against_vllm(uniform, " with uniform routing"), _against_vllm(plain, "")]
     return [
-        Table("MoE layers in bf16", cases(QWEN3, None), PIPELINE),
-        Table("MoE layers with FP4 weights", quantized, HUMMING, mean_target=1.15),
+        Table("MoE layers in bf16", plain, PIPELINE, against_vllm),
+        Table("MoE layers with FP4 weights", quantized, HUMMING, [mean_over(quantized, 1.35)]),
     ]
+
+
+def _against_vllm(cases: list[Case], scope: str) -> Mean:
+    """vLLM is not run. Each case's own target stands for it."""
+    levels = {case.name: case.targets[0].ratio for case in cases}
+    factors = ", ".join(f"{factor:g}" for factor in _BF16_TARGETS.values())
+    return Mean(1.15, levels, scope, f"vLLM's level, taken as {factors} times {PIPELINE}'s speed")
 
 
 def layer(model: Model, format: mg.Format | None, tokens: int, skewed: bool) -> Case:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import mirgen as mg
-from benchmarks.cases import Case, Contender, Table, Target, Trial
+from benchmarks.cases import Case, Contender, Table, Target, Trial, mean_over
 from benchmarks.checking import (
     PEER_TOLERANCE,
     PRODUCT_TOLERANCE,
@@ -24,7 +24,7 @@ from mirgen import ops
 TOKEN_COUNTS = (1, 16, 256, 4096)
 HUMMING, AS_STORED, BF16, TWO_CALLS = "Humming", "as stored", "torch bf16", "two calls"
 
-_TARGETS = (Target(HUMMING, 1 / 1.15), Target("mirgen", 1 / 1.5, column=AS_STORED))
+_TARGETS = (Target(HUMMING), Target("mirgen", 1 / 1.5, column=AS_STORED))
 _SAMPLED_ROWS = 23
 # So many of a dense matrix are several times the size of L2.
 _DENSE_COPIES = 6
@@ -39,8 +39,10 @@ def tables() -> list[Table]:
     singles = [dense(tokens, 8192, 8192, format) for format in formats for tokens in TOKEN_COUNTS]
     singles += [grouped("qwen3", load, 1536, 2048, format) for format in formats for load in qwen]
     singles += [grouped("gpt-oss", load, 5760, 2880, mg.mxfp4) for load in gpt_oss]
+    short = [case for case in singles if not case.name.endswith(f"T={TOKEN_COUNTS[-1]}")]
+    means = [mean_over(short, 1.25, " at 1 to 256 tokens"), mean_over(singles, 1)]
     return [
-        Table("Products, with packed weights", singles, HUMMING, mean_target=1),
+        Table("Products, with packed weights", singles, HUMMING, means),
         Table("Paired products", [paired("qwen3", load, 768, 2048) for load in qwen], TWO_CALLS),
     ]
 

@@ -33,9 +33,10 @@ def cases(rows: int, hidden: int) -> Iterator[Case]:
         return operator.case(f"{name} {rows}x{hidden}", traffic, targets)
 
     norm = _rms_norm_nvfp4(rows, hidden)
-    yield case("rms_norm_nvfp4", norm, mg.nvfp4, Target(FLOOR, 0.7), Target(COMPILED, 2.8))
+    shares = Target(FLOOR, 0.7), Target(FLOOR, 0.8)
+    yield case("rms_norm_nvfp4", norm, mg.nvfp4, *shares, Target(COMPILED, 2.8))
     for format in (mg.nvfp4, mg.mxfp4, mg.mxfp8):
-        target = _LEVEL if format is mg.mxfp8 else Target(FLOOR, 0.8)
+        target = _LEVEL if format is mg.mxfp8 else Target(FLOOR, 0.9)
         yield case(f"quantize {format}", _quantize(rows, hidden, format), format, target)
     for format in (mg.nvfp4, mg.mxfp8):
         yield case(f"dequantize {format}", _dequantize(rows, hidden, format), format, _LEVEL)
