@@ -34,11 +34,11 @@ class MismatchError(MirgenError):
 
 
 @attrs.frozen
-class _Call:
+class GuardedCall:
     launcher: Launcher
     arguments: tuple[Any, ...]
     out: Any
-    workspace: Guarded | None
+    workspace: Any
 
     def run(self, device: Device, observer: Observer | None = None) -> Memories:
         given = (self.arguments, self.out, self.workspace)
@@ -65,8 +65,7 @@ def compare(
     call = _arrange(launcher, variant, arguments, arrangement)
     expected, actual = call.run(REFERENCE), call.run(device)
     for one, memory in actual.items():
-        if (offset := one.first_stray_write(memory)) is not None:
-            raise MismatchError(f"wrote outside {one.name}, {offset} bytes from its start")
+        refuse_stray_writes(one, memory)
     mutable = {name for name, tensor in variant.declaration.tensors.items() if tensor.mutable}
     written = [*arrays_in(call.out)]
     for one in arrays_in(call.arguments):
@@ -77,9 +76,14 @@ def compare(
     _compare_results(call, written, expected, actual)
 
 
+def refuse_stray_writes(array: Guarded, memory: np.ndarray) -> None:
+    if (offset := array.first_stray_write(memory)) is not None:
+        raise MismatchError(f"wrote outside {array.name}, {offset} bytes from its start")
+
+
 def _arrange(
     launcher: Launcher, variant: Variant, arguments: Mapping[str, Any], arrangement: Arrangement
-) -> _Call:
+) -> GuardedCall:
     declaration, settings = variant.declaration, variant.settings
     spaced = {
         name
@@ -105,11 +109,11 @@ def _arrange(
     )
     workspace = Layout(arrangement, blank=True).guard("workspace", np.empty(scratch, np.uint8))
     out = outs[0] if keys == ("",) else outs or None
-    return _Call(launcher, guarded, out, workspace if scratch else None)
+    return GuardedCall(launcher, guarded, out, workspace if scratch else None)
 
 
 def _compare_results(
-    call: _Call, written: list[Guarded], expected: Memories, actual: Memories
+    call: GuardedCall, written: list[Guarded], expected: Memories, actual: Memories
 ) -> None:
     envelopes = {one: Envelope(one.elements(expected[one]), one.dtype) for one in written}
 

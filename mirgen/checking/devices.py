@@ -14,6 +14,19 @@ from mirgen.runtime.execution import Emulator
 ALIGNMENT = 256
 
 
+@contextlib.contextmanager
+def with_variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
 class Device(Protocol):
     name: str
 
@@ -52,15 +65,8 @@ class Host:
     def view(self, memory: np.ndarray, offset: int, like: np.ndarray) -> np.ndarray:
         return np.ndarray(like.shape, like.dtype, memory, offset, like.strides)
 
-    @contextlib.contextmanager
-    def selected(self) -> Iterator[None]:
-        before = os.environ.get("MIRGEN_BACKEND")
-        os.environ["MIRGEN_BACKEND"] = self._backend
-        try:
-            yield
-        finally:
-            del os.environ["MIRGEN_BACKEND"]
-            os.environ.update({} if before is None else {"MIRGEN_BACKEND": before})
+    def selected(self) -> contextlib.AbstractContextManager[None]:
+        return with_variable("MIRGEN_BACKEND", self._backend)
 
 
 REFERENCE = Host("reference")

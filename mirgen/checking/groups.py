@@ -9,6 +9,7 @@ from mirgen.language.dims import concrete, dims_in, evaluate, term_of
 from mirgen.language.graph import Program
 
 _TILE_ROWS = 128
+_USUAL_TOP_K = 8
 
 
 def extent_parameters(program: Program) -> set[str]:
@@ -33,13 +34,18 @@ def group_sizes(program: Program, groups: int, rows: int) -> dict[str, int]:
 
 
 def sample_groups(
-    program: Program, sizes: Mapping[str, int], rng: np.random.Generator
+    program: Program, sizes: Mapping[str, int], rng: np.random.Generator, routed: bool = False
 ) -> dict[str, np.ndarray]:
-    """By parameter. The groups cover all rows, in no order, and as few as can be are empty."""
+    """By parameter. The groups cover all rows, in no order.
+
+    As few as can be are empty, unless the rows are `routed`, as `routed_ids` would send them.
+    """
     sampled: dict[str, np.ndarray] = {}
     for one in program.groupings:
         count, capacity = concrete((*one.rows.shape, *one.group.shape), sizes)
         owners = np.append(rng.permutation(count), rng.integers(count, size=capacity))
+        if routed:
+            owners = routed_ids((-(-capacity // _USUAL_TOP_K), _USUAL_TOP_K), count, rng).ravel()
         rows = np.bincount(owners[:capacity], minlength=count)
         matrices = evaluate(one.given.matrices, sizes)
         vectors = {
@@ -51,6 +57,12 @@ def sample_groups(
         for node, values in vectors.items():
             sampled |= dict.fromkeys(integer_parameters(node) if node else (), values)
     return sampled
+
+
+def routed_ids(shape: tuple[int, ...], groups: int, rng: np.random.Generator) -> np.ndarray:
+    """As a router picks them: at random, and distinct along the last axis where they can be."""
+    *tokens, slots = shape
+    return rng.random((*tokens, max(groups, slots))).argsort()[..., :slots] % groups
 
 
 def _shuffled_starts(lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,11 +1,12 @@
 """Finds what a program's parameters serve as: ids and the axes they index, or weights."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
 import attrs
 
 from mirgen.codegen.fusion import products_in
-from mirgen.language.dims import Extent, Shape, Size, product
+from mirgen.language.dims import Extent, Shape, Size, concrete, product
 from mirgen.language.graph import Node, Program, RowLaunch, reachable
 
 
@@ -69,3 +70,24 @@ def lookups(program: Program) -> Iterator[Lookup]:
         for node in reachable(launch.roots):
             if node.op == "gather":
                 yield Lookup(node.inputs[1], node.inputs[0].shape, node.detail, scatters=False)
+
+
+def picked_shares(program: Program, sizes: Mapping[str, int]) -> Iterator[tuple[str, float]]:
+    """For each table or bank, the most of it that one call's ids or groups can pick."""
+    for launch in row_launches(program):
+        picks = [(one.buffer, one.at, one.buffer.shape[0]) for one in launch.stores if one.at]
+        picks += [
+            (load.detail, node.inputs[1], node.inputs[0].shape[node.detail])
+            for node in reachable(launch.roots)
+            if node.op == "gather"
+            for load in reachable(node.inputs[:1])
+            if load.op == "load"
+        ]
+        for table, ids, axis in picks:
+            entries, *counts = concrete((axis, *ids.shape), sizes)
+            yield table.name.partition(".")[0], min(math.prod(counts) / max(entries, 1), 1)
+    for node in products(program):
+        if grouping := node.detail.grouping:
+            shape = (node.shape[0], grouping.rows.shape[0], node.inputs[1].shape[0])
+            rows, groups, matrices = concrete(shape, sizes)
+            yield weight_parameter(node), min(rows, groups, matrices) / matrices

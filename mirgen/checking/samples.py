@@ -1,13 +1,15 @@
 """Plausible arguments for any variant."""
 
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from mirgen.checking.devices import REFERENCE
+from mirgen.checking.devices import REFERENCE, Device
 from mirgen.checking.groups import group_sizes, sample_groups
 from mirgen.checking.roles import Lookup, lookups, products, row_launches
+from mirgen.checking.transfers import uploaded
 from mirgen.language.declaration import is_present
 from mirgen.language.dims import (
     Dim,
@@ -32,12 +34,23 @@ _FEW = 3
 _SMALL = 8
 # How far a dim may grow to meet what the body requires of it.
 _MAX_GROWTH = 1024
+# Larger arrays repeat this many random values. It is prime, so that rows and matrices still differ.
+_PERIOD = 2**20 - 3
 
 
 def sample_arguments(
-    variant: Variant, rows: int, rng: np.random.Generator, groups: int = _FEW
+    variant: Variant,
+    rows: int,
+    rng: np.random.Generator,
+    groups: int = _FEW,
+    *,
+    given: Mapping[str, Any] | None = None,
+    packer: Device = REFERENCE,
 ) -> dict[str, Any]:
-    """NumPy arguments by name. Ids are in range, and distinct where they scatter."""
+    """NumPy arguments by name. Ids are in range, and distinct where they scatter.
+
+    Those that are `given` stay. `packer` packs weights, which takes the reference a long time.
+    """
     declaration, settings = variant.declaration, variant.settings
     sizes = sample_sizes(variant, rows, groups)
     metadata = sample_groups(variant.program, sizes, rng)
@@ -51,8 +64,10 @@ def sample_arguments(
     for name, parameter in declaration.parameters.items():
         own = uses.get(name, [])
         limit = min((evaluate(term_of(one.size), sizes) for one in own), default=_SMALL)
-        if isinstance(parameter, Dim):
-            value: Any = sizes.get(name)
+        if given and name in given:
+            value = given[name]
+        elif isinstance(parameter, Dim):
+            value = sizes.get(name)
         elif isinstance(parameter, Scalar):
             default = declaration.signature.parameters[name].default
             value = _scalar(parameter, default, limit, sizes, rng)
@@ -61,7 +76,7 @@ def sample_arguments(
         else:
             type, shape = settings[name], concrete(parameter.axes(settings), sizes)
             if isinstance(type, Format):
-                value = _as_declared(variant, name, shape, sizes, rng)
+                value = _as_declared(variant, name, shape, sizes, rng, packer)
             elif name in metadata and metadata[name].shape == shape:
                 value = metadata[name].astype(type.numpy)
             elif type.kind == "int":
@@ -71,7 +86,7 @@ def sample_arguments(
             elif parameter.is_factor(settings, type):
                 value = _factors(shape, rng)
             else:
-                value = rng.standard_normal(shape, np.float32).astype(type.numpy)
+                value = _normal(type, shape, rng)
             value = value if isinstance(type, Format) else np.asarray(value)
         arguments[name] = value
     return arguments
@@ -147,12 +162,23 @@ def _factors(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     return np.asarray(rng.uniform(0.5, 1.5, shape), np.float32)
 
 
+def _normal(dtype: DType, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    return _repeated(
+        lambda count: rng.standard_normal(count, np.float32).astype(dtype.numpy), shape
+    )
+
+
+def _repeated(draw: Callable[[int], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    return np.resize(draw(min(math.prod(shape), _PERIOD)), shape)
+
+
 def _as_declared(
     variant: Variant,
     name: str,
     shape: tuple[int, ...],
     sizes: dict[str, int],
     rng: np.random.Generator,
+    packer: Device,
 ) -> QuantizedTensor[np.ndarray]:
     """Packed or grouped if its type says so, and with a global scale unless that is refused."""
     buffers = {one.name: one for one in variant.program.buffers}
@@ -164,8 +190,11 @@ def _as_declared(
         scale_rows = concrete(buffers[f"{name}.scales"].shape, sizes)[0]
         tiles = scale_layouts.tile(_quantized(format, (scale_rows, shape[-1]), rng).scales, False)
         return QuantizedTensor(format, q.data, tiles, q.global_scale, "grouped")
-    with REFERENCE.selected():
-        return pack(q) if arrangement == "packed" else q
+    if arrangement != "packed":
+        return q
+    with packer.selected():
+        packed = pack(uploaded(q, packer))
+    return q._packed(packer.download(packed.data), packer.download(packed.scales), q.global_scale)
 
 
 def _quantized(
@@ -173,11 +202,19 @@ def _quantized(
 ) -> QuantizedTensor[np.ndarray]:
     """Random codes, with scales that bring the largest near 1."""
     *leading, length = shape
-    data = rng.integers(256, size=(*leading, length // format.per_byte), dtype=np.uint8)
-    if format.element is e4m3:
-        data[data & 0x7F == 0x7F] = 0  # NaN
-    spread = np.exp2(rng.uniform(-1, 2, (*leading, format.scale_columns(length))))
-    scales = (spread / format.element.largest).astype(np.float32).astype(format.scale.numpy)
-    stored = scales.view(np.uint8) if format.scale in (e4m3, e8m0) else scales
+
+    def codes(count: int) -> np.ndarray:
+        data = rng.integers(256, size=count, dtype=np.uint8)
+        if format.element is e4m3:
+            data[data & 0x7F == 0x7F] = 0  # NaN
+        return data
+
+    def scales(count: int) -> np.ndarray:
+        spread = np.exp2(rng.uniform(-1, 2, count))
+        own = (spread / format.element.largest).astype(np.float32).astype(format.scale.numpy)
+        return own.view(np.uint8) if format.scale in (e4m3, e8m0) else own
+
+    data = _repeated(codes, (*leading, length // format.per_byte))
+    stored = _repeated(scales, (*leading, format.scale_columns(length)))
     factor = _factors(shape[:1] if len(shape) > 2 else (1,), rng) if format.global_scale else None
     return QuantizedTensor(format, data, stored, factor)

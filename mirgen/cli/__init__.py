@@ -12,6 +12,7 @@ from mirgen.cli.check import check
 from mirgen.cli.doctor import doctor
 from mirgen.cli.generate import generate
 from mirgen.cli.show import show
+from mirgen.cli.tune import tune
 from mirgen.cli.warm import warm
 from mirgen.errors import MirgenError
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, warm, check, show, bench, doctor):
+for command in (generate, warm, check, show, bench, tune, doctor):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

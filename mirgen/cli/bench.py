@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 from mirgen.checking.comparison import compare
-from mirgen.checking.devices import Gpu
+from mirgen.checking.devices import Device, Gpu
 from mirgen.checking.roles import products
 from mirgen.checking.samples import sample_arguments, sample_sizes
 from mirgen.cli.selection import VariantWords, pick_variant
@@ -22,8 +22,8 @@ _ROWS_CHECKED = 1024
 _COPY_BYTES = 256 << 20
 _L2_FILLS = 4
 _MIN_CALLS_PER_GRAPH = 16
-_WARM_UP_REPLAYS = 5
 _REPLAYS = 25
+_REPLAYS_PER_WARM_UP = 5
 
 
 def bench(
@@ -38,13 +38,7 @@ def bench(
 ) -> None:
     """Time a variant on the GPU, beside the time of a plain copy of as many bytes."""
     launcher, variant = pick_variant(words)
-    try:
-        device = Gpu()
-    except MirgenError as error:
-        raise MirgenError(
-            f"bench needs a GPU and CuPy (mirgen's cu12 or cu13 extra), but {error}"
-        ) from None
-    footprint = _L2_FILLS * _l2_bytes()
+    device, footprint = timing_device("bench")
     limit = 2 * _COPY_BYTES / seconds_per_call(copying(_COPY_BYTES, device).calls)
     typer.echo(f"{variant.label}\non {device.name}, which copies {limit / 1e9:.0f} GB/s")
     multiplies = bool(products(variant.program))
@@ -70,23 +64,35 @@ def bench(
         )
 
 
-def seconds_per_call(calls: Sequence[Callable[[], Any]]) -> float:
+def timing_device(command: str) -> tuple[Device, int]:
+    """The GPU, and the bytes that calls must rotate over if its L2 cache is to serve nothing."""
+    try:
+        device = Gpu()
+    except MirgenError as error:
+        raise MirgenError(
+            f"{command} needs a GPU and CuPy (mirgen's cu12 or cu13 extra), but {error}"
+        ) from None
+    return device, _L2_FILLS * _l2_bytes()
+
+
+def seconds_per_call(calls: Sequence[Callable[[], Any]], replays: int = _REPLAYS) -> float:
     """The median over replays of a CUDA graph, which leaves the host's time out."""
     from cupy import cuda
 
     captured = list(calls) * -(-_MIN_CALLS_PER_GRAPH // len(calls))
+    warm_ups = replays // _REPLAYS_PER_WARM_UP
     cuda.runtime.deviceSynchronize()
     with cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         for call in captured:
             call()
         graph = stream.end_capture()
-        events = [cuda.Event() for _ in range(_WARM_UP_REPLAYS + _REPLAYS + 1)]
+        events = [cuda.Event() for _ in range(warm_ups + replays + 1)]
         for event in events:
             graph.launch(stream)
             event.record(stream)
         stream.synchronize()
-    spans = itertools.pairwise(events[_WARM_UP_REPLAYS:])
+    spans = itertools.pairwise(events[warm_ups:])
     milliseconds: float = statistics.median(cuda.get_elapsed_time(*span) for span in spans)
     return milliseconds / 1e3 / len(captured)
 

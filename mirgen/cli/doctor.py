@@ -16,6 +16,7 @@ from mirgen.runtime.cpu import cpu_backend
 from mirgen.runtime.driver import api, driver_version, gpu, gpu_count
 from mirgen.runtime.nvrtc import compile_cubin, nvrtc_version
 from mirgen.runtime.targets import DEFAULT_TARGET, Target
+from mirgen.tuning.plans import named_tuning
 
 _PACKAGES = ("mirgen", "cuda-bindings", "numpy", "torch", "transformers", "safetensors")
 _CUPY_PACKAGES = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
@@ -62,6 +63,7 @@ def _packages() -> str:
 
 def _variables() -> str:
     cpu_backend()
+    named_tuning()
     names = [one for one in os.environ if one.startswith(("MIRGEN_", "CUDA_VISIBLE_DEVICES"))]
     return " ".join(f"{name}={os.environ[name]}" for name in sorted(names)) or "none set"
 

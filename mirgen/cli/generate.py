@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from mirgen.cli.selection import TuningOption, following, tuned_variants
 from mirgen.errors import MirgenError
-from mirgen.packages.contents import package_contents
+from mirgen.packages.contents import exported_launchers, package_contents
 from mirgen.packages.folder import find_drift, update_folder
 from mirgen.packages.spec_files import load_specs
 
@@ -22,6 +23,7 @@ def generate(
     check: Annotated[
         bool, typer.Option("--check", help="Write nothing, and fail if the package is out of date.")
     ] = False,
+    tuning: TuningOption = None,
 ) -> None:
     """Write CUDA sources and typed launchers as a Python package."""
     loaded = load_specs(specs or [])
@@ -30,7 +32,13 @@ def generate(
     for spec_file in specs or []:
         if spec_file.resolve().with_suffix("") == out.resolve():
             raise MirgenError(f"a package {out} would hide {spec_file} from imports; rename one")
-    contents = package_contents(loaded)
+    with following(tuning) as tuned:
+        contents = package_contents(loaded)
+        # So that an impossible schedule fails here, even if its variant is not listed.
+        launchers = exported_launchers(loaded).values()
+        plans = [variant.plan for one in launchers for variant in tuned_variants(one, tuned)]
+    if tuned:
+        typer.echo(f"{len(plans)} of the {len(tuned)} tuned variants are of these specs")
     drift = find_drift(out, contents) if check else update_folder(out, contents)
     if check and drift:
         files = "".join(f"\n  {state}: {name}" for name, state in drift.items())

@@ -1,11 +1,13 @@
 """Finds the operators, variants and targets that a command line names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
+from mirgen.checking.devices import with_variable
 from mirgen.errors import MirgenError
 from mirgen.language.declaration import Declaration
 from mirgen.language.parameters import Choice, Tensor, either
@@ -16,11 +18,23 @@ from mirgen.packages.spec_files import load_specs
 from mirgen.runtime.driver import gpu, gpu_count
 from mirgen.runtime.launcher import Launcher
 from mirgen.runtime.targets import DEFAULT_TARGET, Target
-from mirgen.runtime.variant import Variant
+from mirgen.runtime.variant import TUNING_VARIABLE, Variant
+from mirgen.tuning.file import Tuning
+from mirgen.tuning.plans import named_tuning
 
 ArchOption: TypeAlias = Annotated[
     list[str] | None,
     typer.Option(help="A target such as sm_90a; may be repeated. By default, the GPU's."),
+]
+JobsOption: TypeAlias = Annotated[
+    int | None,
+    typer.Option("--jobs", "-j", min=1, help="Compiles at once. By default, one per core."),
+]
+TuningOption: TypeAlias = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="A file that `mirgen tune` wrote. By default, MIRGEN_TUNING."
+    ),
 ]
 VariantWords: TypeAlias = Annotated[
     list[str],
@@ -44,6 +58,30 @@ def local_targets() -> tuple[list[Target], str]:
     if targets := sorted({gpu(ordinal).target for ordinal in range(gpu_count())}):
         return targets, "as the GPU needs"
     return [DEFAULT_TARGET], "the default, as there is no GPU here; choose another with --arch"
+
+
+@contextmanager
+def following(path: Path | None) -> Iterator[Tuning]:
+    """Plans follow this tuning file meanwhile, or else the one that MIRGEN_TUNING names."""
+    with with_variable(TUNING_VARIABLE, str(path)) if path else nullcontext():
+        yield named_tuning()
+
+
+def tuned_variants(launcher: Launcher, tuning: Tuning) -> list[Variant]:
+    """Those that the file names, whether or not the spec lists them."""
+    declaration = launcher.declaration
+    found = {variant.label: variant for variant in launcher.listed_variants}
+    for label in tuning:
+        name, _, settings = label.removesuffix(")").partition("(")
+        if name == declaration.name and label not in found:
+            # Another spec's operator may have the same name.
+            with suppress(MirgenError):
+                words = filter(None, settings.replace("'", "").split(", "))
+                variant = _nearest_variant(
+                    launcher, dict(_setting(declaration, one) for one in words)
+                )
+                found.setdefault(variant.label, variant)
+    return [found[label] for label in tuning if label in found]
 
 
 def pick_variant(words: Sequence[str]) -> tuple[Launcher, Variant]:

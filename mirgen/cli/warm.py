@@ -13,16 +13,26 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from mirgen.cli.selection import ArchOption, launchers_in, local_targets
+from mirgen.cli.selection import (
+    ArchOption,
+    JobsOption,
+    TuningOption,
+    following,
+    launchers_in,
+    local_targets,
+    tuned_variants,
+)
 from mirgen.errors import MirgenError
 from mirgen.language.parameters import either
 from mirgen.language.types import mxfp4, mxfp8, nvfp4
+from mirgen.packages.loader import Package
 from mirgen.packages.manifest import MANIFEST
 from mirgen.packages.records import read_record
 from mirgen.runtime.cache import cache_folder, fetch_cubin, is_cached
 from mirgen.runtime.driver import driver_version, gpu_count
 from mirgen.runtime.targets import Target, parse_target
 from mirgen.runtime.variant import Variant
+from mirgen.tuning.file import Tuning, read_tuning
 
 _FAILURES_SHOWN = 10
 
@@ -52,11 +62,9 @@ def warm(
         typer.Option(metavar="FORMAT", help="The format that `convert` will give the model."),
     ] = None,
     arch: ArchOption = None,
-    jobs: Annotated[
-        int | None,
-        typer.Option("--jobs", "-j", min=1, help="Compiles at once. By default, one per core."),
-    ] = None,
+    jobs: JobsOption = None,
     force: Annotated[bool, typer.Option("--force", help="Compile what is cached, too.")] = False,
+    tuning: TuningOption = None,
 ) -> None:
     """Compile the kernels of specs, records and models into the cache. It needs no GPU."""
     targets, reason = (sorted(set(map(parse_target, arch))), "") if arch else local_targets()
@@ -65,14 +73,17 @@ def warm(
         typer.echo(f"Target: {names}, {reason}")
     # A cache for another machine need not suit this one's driver.
     driver = driver_version() if not arch and gpu_count() else None
-    variants, problems = _named_variants(paths or [], models or [], quantize)
-    wanted = dict.fromkeys(
-        _Job(kernel.source, target, variant.label)
-        for variant in variants
-        for kernel in variant.plan.kernels
-        for target in targets
-        if kernel.runs_on(target.capability)
-    )
+    with following(tuning) as tuned:
+        variants, problems = _named_variants(paths or [], models or [], quantize, tuned)
+        wanted = dict.fromkeys(
+            _Job(kernel.source, target, variant.label)
+            for variant in variants
+            for kernel in variant.plan.kernels
+            for target in targets
+            if kernel.runs_on(target.capability)
+        )
+    for label in sorted(set(tuned) - {variant.label for variant in variants}):
+        typer.echo(f"Skipped the tuned {label!r}, which is in nothing that was named")
     missing = [
         job
         for job in wanted
@@ -90,7 +101,7 @@ def warm(
 
 
 def _named_variants(
-    paths: list[Path], models: list[Path], quantize: str | None
+    paths: list[Path], models: list[Path], quantize: str | None, tuning: Tuning
 ) -> tuple[list[Variant], list[str]]:
     """Also returns the lines of records that cannot be warmed."""
     if quantize and not models:
@@ -102,7 +113,8 @@ def _named_variants(
             raise MirgenError(f"{path} does not exist; name a spec, a package or a record")
         if (path / "config.json").exists() and not (path / MANIFEST).exists():
             raise MirgenError(f"{path} is a model's folder; name it with --model")
-    variants = _listed_variants(specs or [None]) if specs or not (records or models) else []
+    has_specs = specs or not (records or models)
+    variants = _listed_variants(specs or [None], tuning) if has_specs else []
     variants += [variant for model in models for variant in _model_variants(model, quantize)]
     problems = []
     for record in records:
@@ -125,15 +137,22 @@ def _model_variants(path: Path, quantize: str | None) -> list[Variant]:
     return variants
 
 
-def _listed_variants(paths: Sequence[Path | None]) -> list[Variant]:
-    launchers = [launcher for path in paths for launcher in launchers_in(path)]
+def _listed_variants(paths: Sequence[Path | None], tuning: Tuning) -> list[Variant]:
+    """Those that are tuned count as listed."""
+    by_launcher = {}
+    for path in paths:
+        own_file = Package(path).tuning if path and path.is_dir() else None
+        packaged = read_tuning(own_file) if own_file else {}
+        for launcher in launchers_in(path):
+            tuned = tuned_variants(launcher, {**packaged, **tuning})
+            by_launcher[launcher] = launcher.listed_variants + tuned
     advice = 'list the sizes to compile, as in variants=[{"hidden": 4096}]'
-    if not any(launcher.listed_variants for launcher in launchers):
+    if not any(by_launcher.values()):
         raise MirgenError(f"no operator has a variant; {advice}")
-    for launcher in launchers:
-        if not launcher.listed_variants:
+    for launcher, variants in by_launcher.items():
+        if not variants:
             typer.echo(f"Skipped {launcher.declaration.name}; {advice}")
-    return [variant for launcher in launchers for variant in launcher.listed_variants]
+    return [variant for variants in by_launcher.values() for variant in variants]
 
 
 def _compile_all(

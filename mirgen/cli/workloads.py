@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -10,9 +10,9 @@ import numpy as np
 
 import mirgen as mg
 from mirgen.checking.devices import Device
-from mirgen.checking.roles import products, row_launches, weight_parameter
+from mirgen.checking.roles import picked_shares, products
+from mirgen.checking.transfers import size_of, uploaded
 from mirgen.language.dims import concrete
-from mirgen.language.graph import reachable
 from mirgen.runtime.launcher import SIZE_QUERY, Launcher
 from mirgen.runtime.variant import Variant
 
@@ -49,16 +49,16 @@ def rotating(
 ) -> Workload:
     """Uploads NumPy arguments again and again, until they take `footprint` bytes."""
     calls: list[Callable[[], Any]] = []
-    sizes = {name: _size(value) for name, value in arguments.items()}
+    sizes = {name: size_of(value) for name, value in arguments.items()}
     while len(calls) < 2 or len(calls) < min(footprint / (sum(sizes.values()) or 1), _MAX_COPIES):
         names = launcher.declaration.signature.parameters
-        given = tuple(_uploaded(arguments.get(name), device) for name in names)
+        given = tuple(uploaded(arguments.get(name), device) for name in names)
         scratch = launcher(given, None, None, SIZE_QUERY)
-        workspace = _uploaded(np.empty(scratch, np.uint8), device) if scratch else None
+        workspace = uploaded(np.empty(scratch, np.uint8), device) if scratch else None
         out = launcher(given)
         calls.append(functools.partial(launcher, given, out, None, workspace))
         calls[-1]()
-        sizes[""] = _size(out)
+        sizes[""] = size_of(out)
     return Workload(calls, sizes)
 
 
@@ -79,45 +79,5 @@ def bytes_moved(variant: Variant, sizes: Mapping[str, int], workload: Workload) 
     """Each array counts once, a table or bank for the part that is picked, and an update twice."""
     tensors = variant.declaration.tensors
     passes: dict[str, float] = {name: 1 + own.mutable for name, own in tensors.items()}
-    passes |= dict(_picked_shares(variant, sizes))
+    passes |= dict(picked_shares(variant.program, sizes))
     return round(sum(size * passes.get(name, 1) for name, size in workload.sizes.items()))
-
-
-def _picked_shares(variant: Variant, sizes: Mapping[str, int]) -> Iterator[tuple[str, float]]:
-    for launch in row_launches(variant.program):
-        picks = [(one.buffer, one.at, one.buffer.shape[0]) for one in launch.stores if one.at]
-        picks += [
-            (load.detail, node.inputs[1], node.inputs[0].shape[node.detail])
-            for node in reachable(launch.roots)
-            if node.op == "gather"
-            for load in reachable(node.inputs[:1])
-            if load.op == "load"
-        ]
-        for table, ids, axis in picks:
-            entries, *counts = concrete((axis, *ids.shape), sizes)
-            yield table.name.partition(".")[0], min(math.prod(counts) / max(entries, 1), 1)
-    for node in products(variant.program):
-        if grouping := node.detail.grouping:
-            shape = (node.shape[0], grouping.rows.shape[0], node.inputs[1].shape[0])
-            rows, groups, matrices = concrete(shape, sizes)
-            yield weight_parameter(node), min(rows, groups, matrices) / matrices
-
-
-def _uploaded(value: Any, device: Device) -> Any:
-    if isinstance(value, mg.QuantizedTensor):
-        return value._with_arrays(*(_uploaded(part, device) for part in _parts(value)))
-    if not isinstance(value, np.ndarray):
-        return value
-    # By its bytes, since CuPy cannot copy every NumPy type.
-    dense = np.asarray(value, order="C")
-    return device.view(device.upload(dense.reshape(-1).view(np.uint8)), 0, dense)
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, mg.QuantizedTensor):
-        value = _parts(value)
-    return sum(map(_size, value)) if isinstance(value, tuple) else getattr(value, "nbytes", 0)
-
-
-def _parts(tensor: mg.QuantizedTensor[Any]) -> tuple[Any, Any, Any]:
-    return tensor.data, tensor.scales, tensor.global_scale

@@ -11,11 +11,36 @@ from mirgen.codegen.row_kernel import write_row_kernel
 from mirgen.codegen.template_kernel import write_template_kernel
 from mirgen.language.dims import term_of
 from mirgen.language.graph import Buffer, Node, Program, RowLaunch, Store, TemplateLaunch
+from mirgen.language.requests import Schedule
 from mirgen.language.types import boolean, u8
 
 
+@attrs.frozen
+class Site:
+    """A step of a plan whose kernels mirgen writes, and so could write with another schedule."""
+
+    # Its operator's, with "#2" and so on where that makes several launches.
+    name: str
+    step: int
+    program: Program
+    launch: RowLaunch
+
+    @property
+    def multiplies(self) -> bool:
+        return bool(products_in(self.launch.roots))
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.launch.schedule != Schedule()
+
+
 def build_plan(program: Program) -> Plan:
+    return plan_with_sites(program)[0]
+
+
+def plan_with_sites(program: Program) -> tuple[Plan, list[Site]]:
     steps: list[list[Kernel]] = []
+    sites: list[Site] = []
     buffers, names = list(program.buffers), dict(program.names)
     in_place: frozenset[tuple[Buffer, Buffer]] = frozenset()
     zeroed: set[Buffer] = set()
@@ -38,6 +63,9 @@ def build_plan(program: Program) -> Plan:
                 pending += reversed([*_defer_stores(launch, written.races, buffers)])
                 continue
             step, in_place = [written.kernel], written.in_place
+        name = launch.declaration.name
+        earlier = sum(site.launch.declaration.name == name for site in sites)
+        sites.append(Site(f"{name}#{earlier + 1}" if earlier else name, len(steps), whole, launch))
         fresh = [
             store.buffer
             for store in launch.stores
@@ -55,7 +83,7 @@ def build_plan(program: Program) -> Plan:
         if one.role == "temporary"
     )
     pairs = {(output.name, source.name) for output, source in in_place if len(kernels) == 1}
-    return Plan(tuple(kernels), temporaries, frozenset(pairs))
+    return Plan(tuple(kernels), temporaries, frozenset(pairs)), sites
 
 
 def _defer_stores(

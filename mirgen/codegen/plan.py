@@ -80,9 +80,17 @@ class Kernel:
     limit: Term = 0
     # If not 0, each block takes many tiles, and the grid is cut to this many a multiprocessor.
     blocks_per_sm: int = 0
+    # By compute capability: the one GPU that it was tuned for, and those where a tuned kernel
+    # takes its place.
+    tuned_for: int | None = None
+    replaced_on: tuple[int, ...] = ()
 
     def runs_on(self, capability: int) -> bool:
-        return self.hopper in (None, capability == 90)
+        return (
+            self.hopper in (None, capability == 90)
+            and self.tuned_for in (None, capability)
+            and capability not in self.replaced_on
+        )
 
 
 @attrs.frozen

@@ -18,15 +18,15 @@ from mirgen.codegen.text import identifier
 from mirgen.language.dims import Term, ceil_divide, join, spell, term_of
 from mirgen.language.graph import Node, Program, RowLaunch
 from mirgen.language.types import e4m3, nvfp4
-from mirgen.schedule.products import choose_products
+from mirgen.schedule.products import Rule, choose_products
 from mirgen.schedule.tiling import PANEL, Pass, Problem, Tiling
 
 
-def write_product_kernels(program: Program, launch: RowLaunch) -> list[Kernel]:
+def problem_of(launch: RowLaunch) -> Problem:
     jobs = jobs_of(launch)
     first = jobs[0].products[0]
     grouping = first.detail.grouping
-    problem = Problem(
+    return Problem(
         rows=term_of(first.shape[0]),
         columns=term_of(first.shape[1]),
         groups=term_of(grouping.rows.shape[0]) if grouping else None,
@@ -34,9 +34,15 @@ def write_product_kernels(program: Program, launch: RowLaunch) -> list[Kernel]:
         products=len(jobs[0].products),
         passes=tuple(_describe(products) for job in jobs for products in _passes(job)),
     )
+
+
+def write_product_kernels(
+    program: Program, launch: RowLaunch, rules: Sequence[Rule] = ()
+) -> list[Kernel]:
+    jobs, problem = jobs_of(launch), problem_of(launch)
     written: dict[Tiling, Kernel] = {}
     kernels = []
-    for rule in choose_products(problem, launch):
+    for rule in rules or choose_products(problem, launch):
         if rule.tiling not in written:
             written[rule.tiling] = _Writer(program, launch, jobs, problem, rule.tiling).kernel()
         kernels.append(

@@ -13,7 +13,7 @@ from mirgen.codegen.sections import Section, SectionWriter, padding_section
 from mirgen.codegen.text import Namer, identifier
 from mirgen.language.dims import Extent, Term, join, run_time_axes, spell
 from mirgen.language.graph import Buffer, Program, RowLaunch, Store, reachable
-from mirgen.schedule.rows import choose_rows
+from mirgen.schedule.rows import RowSchedule, choose_rows
 
 # Besides the helpers: the names that generated statements use.
 RESERVED = frozenset({"args", "block", "i", "min", "max", "fmaf", "fabsf", "logf", "sqrtf"})
@@ -28,8 +28,10 @@ class RowKernel:
     in_place: frozenset[tuple[Buffer, Buffer]]
 
 
-def write_row_kernel(program: Program, launch: RowLaunch) -> RowKernel:
-    schedule = choose_rows(launch)
+def write_row_kernel(
+    program: Program, launch: RowLaunch, tuned: RowSchedule | None = None
+) -> RowKernel:
+    schedule = tuned or choose_rows(launch)
     reserved = RESERVED | helper_names()
     fields = Fields("args.", program.declaration.spanning_dims(program.settings), reserved)
     written = frozenset(store.buffer for store in launch.stores)

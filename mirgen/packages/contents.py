@@ -13,11 +13,13 @@ import attrs
 from mirgen.errors import MirgenError
 from mirgen.packages.carrying import carried_files
 from mirgen.packages.launchers import write_launchers
-from mirgen.packages.manifest import MANIFEST, Manifest, plain_settings
+from mirgen.packages.manifest import MANIFEST, TUNING, Manifest, plain_settings
 from mirgen.packages.plan_data import to_data
 from mirgen.packages.spec_files import Spec
 from mirgen.runtime.launcher import Launcher
 from mirgen.runtime.variant import Variant
+from mirgen.tuning.file import tuning_text
+from mirgen.tuning.plans import named_tuning
 
 _LONGEST_STEM = 100
 
@@ -39,6 +41,11 @@ def package_contents(specs: Sequence[Spec]) -> dict[str, bytes]:
             origin = {"file": f"{folder}/{own_name}"}
         operators |= {name: {**origin, "variants": own} for name, own in variants.items()}
     files |= {name: source.encode() for source, name in kernels.items()}
+    # For the variants that are not listed, and so are rendered when first called.
+    if tuning := {
+        label: own for label, own in named_tuning().items() if label.partition("(")[0] in launchers
+    }:
+        files[TUNING] = tuning_text(tuning).encode()
     return files | {MANIFEST: Manifest(sorted(files), operators).text().encode()}
 
 

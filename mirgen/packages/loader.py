@@ -12,18 +12,29 @@ import attrs
 
 from mirgen.codegen.plan import Plan
 from mirgen.errors import MirgenError
-from mirgen.language.declaration import Declaration
-from mirgen.packages.manifest import plain_settings, read_manifest
+from mirgen.language.declaration import Declaration, Settings
+from mirgen.packages.manifest import TUNING, plain_settings, read_manifest
 from mirgen.packages.plan_data import from_data
 from mirgen.packages.spec_files import Spec, declaration_of, load_spec
 from mirgen.runtime.launcher import Launcher
-from mirgen.runtime.variant import variant_key
+from mirgen.runtime.variant import Variant, variant_key
+
+
+class _TunedLauncher(Launcher):
+    tuning: Path
+
+    def variant(self, settings: Settings) -> Variant:
+        variant = super().variant(settings)
+        variant.packaged_tuning = self.tuning
+        return variant
 
 
 class Package:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
-        self._entries = read_manifest(folder).operators
+        manifest = read_manifest(folder)
+        self._entries = manifest.operators
+        self.tuning = self._folder / TUNING if TUNING in manifest.files else None
         self._specs: dict[str, Spec] = {}
 
     @property
@@ -38,7 +49,11 @@ class Package:
             # A spec may list other variants today, say from an environment variable.
             if entry["settings"].items() <= plain_settings(settings).items():
                 stored[variant_key(settings)] = functools.partial(self._plan, entry["plan"])
-        return Launcher(declaration, stored, results, self._folder)
+        if self.tuning is None:
+            return Launcher(declaration, stored, results, self._folder)
+        launcher = _TunedLauncher(declaration, stored, results, self._folder)
+        launcher.tuning = self.tuning
+        return launcher
 
     def default(self, name: str, parameter: str) -> Any:
         """For a default that has no literal, such as a format of the spec's own."""

@@ -15,6 +15,8 @@ from mirgen.language.types import DType, Format
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+# If the manifest lists it: the tuning of the package's operators.
+TUNING = "tuning.json"
 
 _WIDTH = 100
 

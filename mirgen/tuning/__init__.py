@@ -1,0 +1,1 @@
+"""Tuning files, the plans that follow them, and the search that writes them."""
