@@ -166,6 +166,21 @@ def test_varying_token_counts_grow_no_memory(backend, scale, monkeypatch):
     assert held[2] - held[1] < 40_000
 
 
+def test_a_dropped_plan_needs_no_cycle_collector(backend, scale):
+    x = backend.put(X)
+    # The frames of the trace hold on to the first plan.
+    scale(x[:1], 2.0)
+    repeat(lambda: scale(x, 2.0))
+    plans = scale._launcher._calls
+    runner = weakref.ref(next(reversed(plans.values())).runner)
+    gc.disable()
+    try:
+        plans.clear()
+        assert runner() is None
+    finally:
+        gc.enable()
+
+
 FORK = """
 import os, numpy as np, mirgen as mg
 from mirgen import ops

@@ -138,7 +138,9 @@ class KernelRunner:
         return Step(self._loader(kernel, kernel.entry)(), clears, masks, general)
 
     def _loader(self, kernel: Kernel, entry: str) -> Callable[[], Launch | None]:
-        device, sizes = self.device, self._bindings.sizes
+        # `load` must not hold `self`, or a dropped plan would wait for the cycle collector.
+        device, bindings, label = self.device, self._bindings, self._variant.label
+        sizes = bindings.sizes
         grid, shared_bytes = evaluate(kernel.grid, sizes), evaluate(kernel.shared_bytes, sizes)
 
         def load() -> Launch | None:
@@ -147,8 +149,8 @@ class KernelRunner:
             if grid <= 0:
                 return None
             blocks = min(grid, kernel.blocks_per_sm * device.multiprocessors or grid)
-            function = device.function(kernel.source, entry, shared_bytes, self._variant.label)
-            parameters = Parameters(kernel, self._bindings, device.tensor_map)
+            function = device.function(kernel.source, entry, shared_bytes, label)
+            parameters = Parameters(kernel, bindings, device.tensor_map)
             run = device.launcher(function, blocks, kernel.block, shared_bytes, parameters.address)
             return Launch(parameters, run)
 
