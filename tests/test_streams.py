@@ -6,6 +6,7 @@ import formulas
 import numpy as np
 import pytest
 from cuda.bindings import driver
+from million_calls import checked
 from support import assert_same, bf16, f32, normal
 
 import mirgen as mg
@@ -78,12 +79,6 @@ def test_a_replay_sees_new_inputs(backend):
         backend.overwrite(x, values)
         graph.launch(stream)
         assert_is_amax_nvfp4(backend.get(q), values)
-
-
-def checked(result):
-    """The value of a call of cuda-bindings, which comes after its status."""
-    assert result[0] == driver.CUresult.CUDA_SUCCESS
-    return result[-1]
 
 
 @both_libraries
