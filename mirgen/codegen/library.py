@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import attrs
@@ -32,17 +32,22 @@ _NOT_NAMING = re.compile(r"//.*|^(?:template|#if).*", re.MULTILINE)
 _NAME = re.compile(r"^(?:struct (?:alignas\(.*\) )?|using |#define )(\w+)|(\w+)\(", re.MULTILINE)
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class _Helper:
     name: str
     text: str
     is_instruction: bool
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return words_of(self.text)
 
 
 def words_of(code: str) -> frozenset[str]:
     return frozenset(_WORD.findall(_COMMENT.sub("", code)))
 
 
+@cache
 def _definitions(file: str) -> list[str]:
     """Without the file's opening comment."""
     text = (TEMPLATES / "device" / f"{file}.cuh").read_text(encoding="utf-8")
@@ -71,7 +76,7 @@ def helpers_for(codes: Iterable[str]) -> str:
     used = []
     for helper in reversed(_helpers()):
         if helper.name in wanted:
-            wanted |= words_of(helper.text)
+            wanted |= helper.words
             used.append(helper)
     used.reverse()
     parts = [text for text in _definitions("features") if _NAME.findall(text)[-1][0] in wanted]
