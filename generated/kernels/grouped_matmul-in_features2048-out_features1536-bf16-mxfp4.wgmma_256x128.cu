@@ -1149,7 +1149,7 @@ __device__ inline void consume_narrowest(const Arguments& args, const Tile& tile
 template <class Pass>
 __device__ inline void prefetch_weights(const Arguments& args, const Tile& tile) {
   using Unit = typename Pass::Unit;
-  constexpr int AHEAD = STAGES * STAGE_UNITS;
+  constexpr int AHEAD = STAGE_UNITS;
   constexpr int COUNT = AHEAD < Pass::K_UNITS ? AHEAD : Pass::K_UNITS;
   UNROLL for (int panel = 0; panel < Stage<Pass>::PANELS; ++panel) {
     const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);

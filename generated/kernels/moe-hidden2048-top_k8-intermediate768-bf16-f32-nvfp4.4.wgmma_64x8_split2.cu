@@ -55,6 +55,17 @@ __device__ inline unsigned cvt_e4m3x2(float low, float high) {
 #endif
 
 #if HAS_FP8_CVT
+// In this form, the second conversion also joins the halves.
+__device__ inline unsigned cvt_e4m3x4(const float* values) {
+  unsigned word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word) : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return word;
+}
+#endif
+
+#if HAS_FP8_CVT
 __device__ inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
   unsigned halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
@@ -287,9 +298,7 @@ struct e4m3 {
   // Both ways saturate, round ties to even, and make NaN 0x7F.
 #if HAS_FP8_CVT
   __device__ static u32 code(float x) { return cvt_e4m3x2(x, 0); }
-  __device__ static u32 pack(const float* values) {
-    return cvt_e4m3x2(values[0], values[1]) | cvt_e4m3x2(values[2], values[3]) << 16;
-  }
+  __device__ static u32 pack(const float* values) { return cvt_e4m3x4(values); }
   __device__ static float unpack(u32 word, int slot) {
     return cvt_f32_from_f16(cvt_f16x2_from_e4m3x2(word >> slot / 2 * 16) >> slot % 2 * 16);
   }
@@ -1239,7 +1248,7 @@ __device__ inline void consume_narrowest(const Arguments& args, const Tile& tile
 template <class Pass>
 __device__ inline void prefetch_weights(const Arguments& args, const Tile& tile) {
   using Unit = typename Pass::Unit;
-  constexpr int AHEAD = STAGES * STAGE_UNITS;
+  constexpr int AHEAD = STAGE_UNITS;
   constexpr int COUNT = AHEAD < Pass::K_UNITS ? AHEAD : Pass::K_UNITS;
   UNROLL for (int panel = 0; panel < Stage<Pass>::PANELS; ++panel) {
     const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);

@@ -56,6 +56,17 @@ __device__ inline unsigned cvt_e4m3x2(float low, float high) {
 #endif
 
 #if HAS_FP8_CVT
+// In this form, the second conversion also joins the halves.
+__device__ inline unsigned cvt_e4m3x4(const float* values) {
+  unsigned word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word) : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return word;
+}
+#endif
+
+#if HAS_FP8_CVT
 __device__ inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
   unsigned halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
@@ -142,9 +153,7 @@ struct e4m3 {
   // Both ways saturate, round ties to even, and make NaN 0x7F.
 #if HAS_FP8_CVT
   __device__ static u32 code(float x) { return cvt_e4m3x2(x, 0); }
-  __device__ static u32 pack(const float* values) {
-    return cvt_e4m3x2(values[0], values[1]) | cvt_e4m3x2(values[2], values[3]) << 16;
-  }
+  __device__ static u32 pack(const float* values) { return cvt_e4m3x4(values); }
   __device__ static float unpack(u32 word, int slot) {
     return cvt_f32_from_f16(cvt_f16x2_from_e4m3x2(word >> slot / 2 * 16) >> slot % 2 * 16);
   }
@@ -429,9 +438,10 @@ __device__ inline auto quantize_by(const float (&values)[N], float divisor, floa
   float dividends[N];
   UNROLL for (int i = 0; i < N; ++i) dividends[i] = values[i];
   constexpr bool IS_FP4 = Element::PER_WORD == 8;
-  const bool is_tiny = divisor < 0x1p-60f;
-  if (is_tiny || fmaxf(divisor, amax) > 0x1p60f || (IS_FP4 && amax > 6.5f * divisor)) {
-    if (is_tiny || fmaxf(divisor, amax) > 0x1p60f) {
+  // E2M1 needs no care for a large `amax`, since whatever would saturate is clamped.
+  const bool is_extreme = (divisor < 0x1p-60f) | ((IS_FP4 ? divisor : fmaxf(divisor, amax)) > 0x1p60f);
+  if (is_extreme | (IS_FP4 && amax > 6.5f * divisor)) {
+    if (is_extreme) {
       divide_outright(dividends, divisor);
       divisor = divisor != divisor ? divisor : 1.0f;
     }

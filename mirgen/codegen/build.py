@@ -11,11 +11,38 @@ from mirgen.codegen.row_kernel import write_row_kernel
 from mirgen.codegen.template_kernel import write_template_kernel
 from mirgen.language.dims import term_of
 from mirgen.language.graph import Buffer, Node, Program, RowLaunch, Store, TemplateLaunch
+from mirgen.language.requests import Schedule
 from mirgen.language.types import boolean, u8
 
 
+@attrs.frozen
+class Site:
+    """A step of a plan whose kernels mirgen writes, and so could write with another schedule."""
+
+    # Its operator's, with "#2" and so on where that makes several launches.
+    name: str
+    step: int
+    program: Program
+    launch: RowLaunch
+    # The step before, if it is a site too.
+    previous: RowLaunch | None
+
+    @property
+    def multiplies(self) -> bool:
+        return bool(products_in(self.launch.roots))
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.launch.schedule != Schedule()
+
+
 def build_plan(program: Program) -> Plan:
+    return plan_with_sites(program)[0]
+
+
+def plan_with_sites(program: Program) -> tuple[Plan, list[Site]]:
     steps: list[list[Kernel]] = []
+    sites: list[Site] = []
     buffers, names = list(program.buffers), dict(program.names)
     in_place: frozenset[tuple[Buffer, Buffer]] = frozenset()
     zeroed: set[Buffer] = set()
@@ -29,8 +56,9 @@ def build_plan(program: Program) -> Plan:
         if in_the_way := obstacles(launch):
             pending += reversed(park(launch, in_the_way[0], buffers, names))
             continue
+        previous = sites[-1].launch if sites and sites[-1].step == len(steps) - 1 else None
         if products_in(launch.roots):
-            step = write_product_kernels(whole, launch)
+            step = write_product_kernels(whole, launch, previous)
         else:
             written = write_row_kernel(whole, launch)
             if written.races:
@@ -38,6 +66,10 @@ def build_plan(program: Program) -> Plan:
                 pending += reversed([*_defer_stores(launch, written.races, buffers)])
                 continue
             step, in_place = [written.kernel], written.in_place
+        name = launch.declaration.name
+        earlier = sum(site.launch.declaration.name == name for site in sites)
+        numbered = f"{name}#{earlier + 1}" if earlier else name
+        sites.append(Site(numbered, len(steps), whole, launch, previous))
         fresh = [
             store.buffer
             for store in launch.stores
@@ -55,7 +87,7 @@ def build_plan(program: Program) -> Plan:
         if one.role == "temporary"
     )
     pairs = {(output.name, source.name) for output, source in in_place if len(kernels) == 1}
-    return Plan(tuple(kernels), temporaries, frozenset(pairs))
+    return Plan(tuple(kernels), temporaries, frozenset(pairs)), sites
 
 
 def _defer_stores(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import attrs
@@ -28,21 +28,26 @@ _COMMENT = re.compile(r"//.*")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 # Definitions start in the first column after an empty line.
 _BOUNDARY = re.compile(r"\n\n(?=\S)")
+_NOT_NAMING = re.compile(r"//.*|^(?:template|#if).*", re.MULTILINE)
 _NAME = re.compile(r"^(?:struct (?:alignas\(.*\) )?|using |#define )(\w+)|(\w+)\(", re.MULTILINE)
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class _Helper:
     name: str
     text: str
-    words: frozenset[str]
     is_instruction: bool
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return words_of(self.text)
 
 
 def words_of(code: str) -> frozenset[str]:
     return frozenset(_WORD.findall(_COMMENT.sub("", code)))
 
 
+@cache
 def _definitions(file: str) -> list[str]:
     """Without the file's opening comment."""
     text = (TEMPLATES / "device" / f"{file}.cuh").read_text(encoding="utf-8")
@@ -54,12 +59,9 @@ def _helpers() -> list[_Helper]:
     helpers = []
     for file in _FILES:
         for text in _definitions(file):
-            code = re.sub(r"^(template|#if).*", "", _COMMENT.sub("", text), flags=re.MULTILINE)
-            match = _NAME.search(code)
+            match = _NAME.search(_NOT_NAMING.sub("", text))
             assert match is not None, text
-            helpers.append(
-                _Helper(match[1] or match[2], text, words_of(text), file.endswith("instructions"))
-            )
+            helpers.append(_Helper(match[1] or match[2], text, file.endswith("instructions")))
     return helpers
 
 

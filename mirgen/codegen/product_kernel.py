@@ -9,24 +9,24 @@ import attrs
 
 from mirgen.codegen.callbacks import Callbacks
 from mirgen.codegen.fields import Fields
-from mirgen.codegen.fusion import Job, jobs_of, same_rows
+from mirgen.codegen.fusion import Job, jobs_of, products_in, same_rows
 from mirgen.codegen.library import helper_names
 from mirgen.codegen.plan import Field, Kernel
 from mirgen.codegen.rendering import render_cuda
 from mirgen.codegen.row_kernel import RESERVED
 from mirgen.codegen.text import identifier
 from mirgen.language.dims import Term, ceil_divide, join, spell, term_of
-from mirgen.language.graph import Node, Program, RowLaunch
+from mirgen.language.graph import Node, Program, RowLaunch, reachable
 from mirgen.language.types import e4m3, f16, nvfp4
-from mirgen.schedule.products import choose_products
+from mirgen.schedule.products import Rule, choose_products
 from mirgen.schedule.tiling import PANEL, Pass, Problem, Tiling
 
 
-def write_product_kernels(program: Program, launch: RowLaunch) -> list[Kernel]:
+def problem_of(launch: RowLaunch) -> Problem:
     jobs = jobs_of(launch)
     first = jobs[0].products[0]
     grouping = first.detail.grouping
-    problem = Problem(
+    return Problem(
         rows=term_of(first.shape[0]),
         columns=term_of(first.shape[1]),
         groups=term_of(grouping.rows.shape[0]) if grouping else None,
@@ -34,17 +34,48 @@ def write_product_kernels(program: Program, launch: RowLaunch) -> list[Kernel]:
         products=len(jobs[0].products),
         passes=tuple(_describe(products) for job in jobs for products in _passes(job)),
     )
+
+
+def write_product_kernels(
+    program: Program, launch: RowLaunch, previous: RowLaunch | None, rules: Sequence[Rule] = ()
+) -> list[Kernel]:
+    """`previous` is the launch just before, if it is a known one."""
+    jobs, problem = jobs_of(launch), problem_of(launch)
+    early = _knows_tiles_early(launch, previous)
     written: dict[Tiling, Kernel] = {}
     kernels = []
-    for rule in choose_products(problem, launch):
+    for rule in rules or choose_products(problem, launch):
         if rule.tiling not in written:
-            written[rule.tiling] = _Writer(program, launch, jobs, problem, rule.tiling).kernel()
+            writer = _Writer(program, launch, jobs, problem, rule.tiling)
+            written[rule.tiling] = writer.kernel(early)
         kernels.append(
             attrs.evolve(
                 written[rule.tiling], limit=rule.limit, hopper=rule.hopper, reason=rule.reason
             )
         )
     return kernels
+
+
+def _knows_tiles_early(launch: RowLaunch, previous: RowLaunch | None) -> bool:
+    """Whether the groups are settled while the kernel before is still running.
+
+    Every kernel waits for the one before it before it lets the next start. So they are, if that
+    kernel does not write them, and cannot have been left out for having no work when this has some.
+    """
+    product = products_in(launch.roots)[0]
+    if (grouping := product.detail.grouping) is None:
+        return True
+    if previous is None or not products_in(previous.roots):
+        return False
+    before, own = problem_of(previous), problem_of(launch)
+    read = reachable([grouping.offsets, grouping.rows, grouping.indices])
+    written = {store.buffer for store in previous.stores}
+    return (
+        (before.rows, before.groups) == (own.rows, own.groups)
+        and isinstance(before.columns, int)
+        and before.columns > 0
+        and not any(node.op == "load" and node.detail in written for node in read)
+    )
 
 
 def _passes(job: Job) -> Iterator[Sequence[Node]]:
@@ -97,7 +128,7 @@ class _Writer:
         written = frozenset(store.buffer for store in launch.stores)
         self._callbacks = Callbacks(self._fields, written, program.names)
 
-    def kernel(self) -> Kernel:
+    def kernel(self, early: bool) -> Kernel:
         program, declaration = self._program, self._launch.declaration
         problem, tiling, fields = self._problem, self._tiling, self._fields
         first = self._jobs[0].products[0]
@@ -107,7 +138,7 @@ class _Writer:
             "group_at": self._callbacks.group_at(grouping) if grouping else None,
             "groups": None if problem.groups is None else fields.size(problem.groups),
             "rows": None if grouping else fields.size(problem.rows, enclosed=True),
-            "early": grouping is None,
+            "early": early,
             "columns": fields.size(problem.columns),
         }
         declared = fields.declared(buffer.name for buffer in program.buffers)

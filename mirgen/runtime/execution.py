@@ -44,8 +44,8 @@ class Emulator:
         """As on a Gpu, prepared launches serve for as long as this stays the same."""
         return cpu_backend(), self.arch
 
-    def is_current(self) -> bool:
-        return True
+    def context_test(self) -> Callable[[], bool]:
+        return lambda: True
 
     def function(self, source: str, entry: str, shared_bytes: int, label: str) -> Any:
         return _emulated(source, entry, self.arch)
@@ -103,6 +103,8 @@ class KernelRunner:
         self._bindings = bindings
         # The argument buffers are shared, and the driver releases the GIL while it reads them.
         self.lock = threading.Lock()
+        # Stands for the addresses that a shortcut left in the buffers and need not write again.
+        self.addresses: object = None
         usable = [
             one
             for one in variant.plan.kernels
@@ -136,7 +138,9 @@ class KernelRunner:
         return Step(self._loader(kernel, kernel.entry)(), clears, masks, general)
 
     def _loader(self, kernel: Kernel, entry: str) -> Callable[[], Launch | None]:
-        device, sizes = self.device, self._bindings.sizes
+        # `load` must not hold `self`, or a dropped plan would wait for the cycle collector.
+        device, bindings, label = self.device, self._bindings, self._variant.label
+        sizes = bindings.sizes
         grid, shared_bytes = evaluate(kernel.grid, sizes), evaluate(kernel.shared_bytes, sizes)
 
         def load() -> Launch | None:
@@ -145,8 +149,8 @@ class KernelRunner:
             if grid <= 0:
                 return None
             blocks = min(grid, kernel.blocks_per_sm * device.multiprocessors or grid)
-            function = device.function(kernel.source, entry, shared_bytes, self._variant.label)
-            parameters = Parameters(kernel, self._bindings, device.tensor_map)
+            function = device.function(kernel.source, entry, shared_bytes, label)
+            parameters = Parameters(kernel, bindings, device.tensor_map)
             run = device.launcher(function, blocks, kernel.block, shared_bytes, parameters.address)
             return Launch(parameters, run)
 
@@ -171,6 +175,7 @@ class KernelRunner:
 
     def _enqueue(self, numbers: Sequence[Any], stream: Any) -> None:
         with self.lock:
+            self.addresses = None
             for step in self.steps:
                 for slot, size in step.clears:
                     self.device.clear(numbers[slot], size, stream)
