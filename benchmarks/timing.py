@@ -3,9 +3,11 @@
 A timed function takes a turn number, and each turn must read other memory than the last few.
 """
 
+import gc
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -33,7 +35,7 @@ def time_calls(
     """
     call(0)  # Compiling and tuning cannot be captured.
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with _without_collection(), torch.cuda.graph(graph):
         # All are kept, or the allocator would give every turn the same output.
         results = [call(turn) for turn in range(turns)]
     graph.replay()
@@ -42,6 +44,16 @@ def time_calls(
     estimate = min(_time_replays(graph, 2))
     replays = min(max(math.ceil(BUDGET_MICROSECONDS / estimate), 5), 100)
     return statistics.median(_time_replays(graph, replays)) / turns
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting an earlier graph would spoil a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _time_replays(graph: torch.cuda.CUDAGraph, count: int) -> list[float]:

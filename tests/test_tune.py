@@ -117,7 +117,7 @@ def test_what_spills_or_does_not_compile_is_skipped(mirgen, times, monkeypatch):
 
 @pytest.mark.backends("emulator900")
 def test_each_launch_of_a_pipeline_is_tuned(mirgen, times):
-    times["wgmma_16_t1s2k1u1b2"] = lambda rows: 5 if rows == 1 else 12
+    times["hopper_16_t1s2k1u1b2"] = lambda rows: 5 if rows == 1 else 12
     printed = mirgen(f"tune {SMALL_MOE} --rows 1 --rows 20 --groups 8")
     assert "moe_combine keeps the schedule" in printed
     spans = {name: [str(span) for span in choice] for name, choice in tuned().items()}

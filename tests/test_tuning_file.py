@@ -22,7 +22,7 @@ from mirgen.tuning.file import read_tuning, tuning_text, update_tuning
 # Written by the first release that tunes. It must never change.
 SAMPLE = Path(__file__).parent / "data/tuning_1.json"
 NORM = "rms_norm_nvfp4 hidden=5120"
-TILING = {"rows": [1, 8], "wgmma": True, "tokens": 8} | dict.fromkeys(
+TILING = {"rows": [1, 8], "hopper": True, "tokens": 8} | dict.fromkeys(
     ("teams", "slots", "split", "units", "blocks"), 1
 )
 
@@ -70,7 +70,7 @@ def test_a_tuned_tiling_serves_only_its_rows_and_target(monkeypatch):
     for capability, tuned in {90: [9, 32, 513, 2048], 80: [1, 8], 100: []}.items():
         counts = (0, 1, 8, 9, 32, 33, 512, 513, 2048, 2049)
         assert [one for one in counts if chosen(plan, capability, tokens=one).tuned_for] == tuned
-    assert chosen(plan, 90, tokens=9).schedule == "wgmma_32_t1s1k4u2b1"
+    assert chosen(plan, 90, tokens=9).schedule == "hopper_32_t1s1k4u2b1"
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_winners_serve_only_near_their_sizes():
 @pytest.mark.parametrize(
     ("words", "target", "choice", "cause"),
     [
-        ("linear", "sm_80", [TILING], "wgmma needs sm_90a"),
+        ("linear", "sm_80", [TILING], "hopper needs sm_90a"),
         ("linear x=f16 weight=mxfp8", "sm_90a", [TILING], "e8m0"),
         ("linear in_features=100 weight=bf16", "sm_90a", [TILING], "unaligned"),
         ("linear", "sm_90a", [TILING | {"tokens": 256, "blocks": 3}], "shared memory"),

@@ -98,21 +98,6 @@ __device__ inline void sync_team(int id, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit elements. Lane 8 * m + r gives the address of row r of matrix m.
-__device__ inline void load_matrices(unsigned (&pairs)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(shared_address(row)) : "memory");
-}
-
-// sums[16 x 8] += a[16 x 16] * b[16 x 8], where each thread holds four of the sums.
-__device__ inline void mma_bf16(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 // Rounds once, and keeps subnormals.
 __device__ inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
   unsigned result;
@@ -204,22 +189,45 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// For what is read only once, so that it does not push the rest out of L2. Other copies take no
+// hint at all: with one, a row of x that every block reads arrives microseconds later.
+__device__ inline unsigned long long evict_first() {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // Addresses and `bytes` are multiples of 16. The bytes count toward `barrier`.
+template <bool ONCE>
 __device__ inline void copy_bulk(void* target, const void* source, int bytes,
                                  unsigned long long* barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :: "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(barrier))
-               : "memory");
+  const unsigned to = shared_address(target), count = shared_address(barrier);
+  if constexpr (ONCE) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 :: "r"(to), "l"(source), "r"(bytes), "r"(count), "l"(evict_first()) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1], %2, [%3];"
+                 :: "r"(to), "l"(source), "r"(bytes), "r"(count) : "memory");
+  }
 }
 
 // Copies the map's box, swizzled, with zeros for what is outside the tensor. All its bytes count.
+template <bool ONCE>
 __device__ inline void copy_box(void* target, const TensorMap* map, int matrix, int row, int byte,
                                 unsigned long long* barrier) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%0], [%1, {%2, %3, %4}], [%5];"
-               :: "r"(shared_address(target)), "l"(map), "r"(byte), "r"(row), "r"(matrix),
-                  "r"(shared_address(barrier))
-               : "memory");
+  const unsigned to = shared_address(target), count = shared_address(barrier);
+  if constexpr (ONCE) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :: "r"(to), "l"(map), "r"(byte), "r"(row), "r"(matrix), "r"(count),
+                    "l"(evict_first()) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];"
+                 :: "r"(to), "l"(map), "r"(byte), "r"(row), "r"(matrix), "r"(count) : "memory");
+  }
 }
 
 // These two start what copy_bulk and copy_box would read on its way into L2.
@@ -487,7 +495,7 @@ struct Pairs {
 // little, most of them to the left, bring a pair's fields into position.
 struct PackedFp4Codes {
   static constexpr int ROW_BYTES = 32, PITCH = 32;
-  static constexpr bool OFFSET = false;
+  static constexpr bool OFFSET = false, REORDERS = false;
   Vector<u8, 16> own;
 
   __device__ void read(const u8* unit, int) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
@@ -527,7 +535,7 @@ struct Weights {
   static constexpr bool PACKED = IS_PACKED, SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
   static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = 64 * BLOCKS;
-  static constexpr bool STORED_SCALES = BLOCKS && !PACKED;
+  static constexpr bool STORED_SCALES = BLOCKS && !PACKED, REORDERS = Codes::REORDERS;
   Codes codes;
   u32 scales[BLOCKS ? BLOCKS : 1];
 
@@ -537,10 +545,13 @@ struct Weights {
       scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
     }
   }
-  // The lanes that share two rows convert one block each.
+  // The lanes that share two rows convert one block each, which may be the only one that they need.
   __device__ void read_stored_scales(const u8* upper, const u8* lower) {
-    const u32 own = Scales::template from_stored<T>(upper[threadIdx.x % BLOCKS], lower[threadIdx.x % BLOCKS]);
-    UNROLL for (int block = 0; block < BLOCKS; ++block) scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
+    const u32 block = threadIdx.x % 4 * BLOCKS / 4;
+    const u32 own = Scales::template from_stored<T>(upper[block], lower[block]);
+    UNROLL for (int each = 0; each < BLOCKS; ++each) {
+      scales[each] = REORDERS ? own : __shfl_sync(0xFFFFFFFF, own, each * 4 / BLOCKS, 4);
+    }
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
@@ -807,7 +818,7 @@ template <class Pass>
 struct StageScales : Stage<Pass>::Scales {
   static constexpr int PANELS = Stage<Pass>::PANELS, OWN = Pass::OWN_SLOTS;
 
-  __device__ StageScales(const Arguments& args, const Tile& tile) {
+  __device__ void locate(const Arguments& args, const Tile& tile) {
     if constexpr (Pass::Unit::STORED_SCALES) {
       UNROLL for (int panel = 0; panel < PANELS; ++panel) {
         this->open(panel, Pass::scales(args, panel % OWN), Pass::layout(args, panel % OWN),
@@ -936,9 +947,8 @@ __device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* sh
 constexpr bool ALL_COPY = COPY_THREADS > 32;
 // Whether the kernel before has no say in the tiles, so that one can be found while it runs.
 constexpr bool EARLY = true;
-// The steps of 16 columns that are decoded while the ones before them are being multiplied.
-constexpr int STEPS_AT_ONCE = SLOTS > 1 || TOKENS > 128 ? 1 : 2;
-constexpr bool SYNC = false;
+// With so few tokens, no other tile is likely to want the same weights.
+constexpr bool READS_ONCE = TOKENS <= 96;
 
 // The ring of stages, and one thread's place in it. `filled` ends a phase when a stage's copies
 // have landed, and `freed` when every multiplying thread has finished with it. A tile travels with
@@ -957,7 +967,7 @@ struct Ring {
   __device__ u64* filled() const { return &control.filled[stage]; }
   __device__ void wait_until_filled() const { barrier_wait(filled(), parity); }
   __device__ void wait_until_freed() const { barrier_wait(&control.freed[stage], parity ^ 1); }
-  __device__ void free(int done) const { barrier_arrive(&control.freed[done]); }
+  __device__ void free() const { barrier_arrive(&control.freed[stage]); }
   __device__ void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
@@ -978,20 +988,20 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
     if constexpr (Unit::PACKED) {
       const u8* codes = Pass::codes(args, slot).row(tile.matrix, source);
       const u8* scales = Pass::scales(args, slot).row(tile.matrix, source);
-      copy_bulk(stage.codes(panel, 0), codes + first_unit * Unit::CODE_BYTES,
-                units * Unit::CODE_BYTES, filled);
-      copy_bulk(stage.scales(panel), scales + first_unit * Unit::SCALE_BYTES,
-                units * Unit::SCALE_BYTES, filled);
+      copy_bulk<READS_ONCE>(stage.codes(panel, 0), codes + first_unit * Unit::CODE_BYTES,
+                            units * Unit::CODE_BYTES, filled);
+      copy_bulk<READS_ONCE>(stage.scales(panel), scales + first_unit * Unit::SCALE_BYTES,
+                            units * Unit::SCALE_BYTES, filled);
     } else {
       for (int unit = 0; unit < units; unit += BOX_UNITS) {
-        copy_box(stage.codes(panel, unit), &Pass::codes(args, slot), tile.matrix, source * 64,
-                 (first_unit + unit) * Unit::ROW_BYTES, filled);
+        copy_box<READS_ONCE>(stage.codes(panel, unit), &Pass::codes(args, slot), tile.matrix,
+                             source * 64, (first_unit + unit) * Unit::ROW_BYTES, filled);
       }
     }
   }
   if constexpr (!Pass::GATHERS) {
     for (int unit = 0; unit < units; ++unit) {
-      copy_box(stage.x(unit), Pass::x_map(args), 0, tile.first_row, (first_unit + unit) * 128, filled);
+      copy_box<false>(stage.x(unit), Pass::x_map(args), 0, tile.first_row, (first_unit + unit) * 128, filled);
     }
   }
 }
@@ -999,8 +1009,13 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
 template <class Pass>
 __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ring) {
   RowCopier<TOKENS, Pass::K, STAGE_UNITS, COPY_THREADS, true> rows;
-  if constexpr (Pass::GATHERS) rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
-  const StageScales<Pass> scales(args, tile);
+  StageScales<Pass> scales;
+  const auto locate = [&] {
+    if constexpr (Pass::GATHERS) rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
+    scales.locate(args, tile);
+  };
+  // With the fewest tokens a block may have one tile, and its weights should be on their way first.
+  if (TOKENS > 8) locate();
 #pragma unroll 1
   for (int number = 0; number < Stage<Pass>::COUNT; ++number, ring.advance()) {
     ring.wait_until_freed();
@@ -1010,6 +1025,7 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
       if (number == 0) ring.control.tiles[ring.stage] = tile;
       copy_in_bulk(args, tile, Stage<Pass>{ring.start()}, number * STAGE_UNITS, ring.filled());
     }
+    if (TOKENS == 8 && number == 0) locate();
     if constexpr (Pass::GATHERS) rows.copy(ring.start(), number * STAGE_UNITS);
     scales.fill(args, {ring.start()}, number);
     if (!scales.in_words) {
@@ -1027,119 +1043,75 @@ __device__ inline void pin_all(float (&sums)[SLOTS][TOKENS / 2]) {
   UNROLL for (int i = 0; i < SLOTS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
 }
 
-// Multiplies a tile's first USED tokens. Batches of STEPS_AT_ONCE steps take turns in two sets of
-// registers: one is decoded while the tensor cores read the other, also from one stage to the next.
-template <class Pass, int USED>
-__device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ring,
-                               float (&sums)[SLOTS][TOKENS / 2]) {
-  constexpr int OWN = Pass::OWN_SLOTS, WHOLE_STAGES = Pass::K_UNITS / STAGE_UNITS;
+// Adds the products of COUNT of the warpgroup's units of a stage, for the first USED tokens.
+// STEPS steps are decoded while the tensor cores read the ones before them. It is straight code
+// that ends with nothing in flight, since a loop would write registers that they are still reading.
+template <class Pass, int USED, int COUNT>
+__device__ inline void multiply_units(const UnitReader<Pass>& reader, Stage<Pass> stage, int number,
+                                      int first, float (&sums)[SLOTS][TOKENS / 2]) {
+  constexpr int OWN = Pass::OWN_SLOTS, STEPS = SLOTS > 1 || TOKENS > 128 ? 1 : 2;
   // Rows of 128 bytes with the 128-byte swizzle, and 1,024 bytes from one 8 rows to the next.
   constexpr u64 LAYOUT = 1ULL << 62 | 64ULL << 32;
-  const UnitReader<Pass> reader(args, tile);
-  const int first_own = warpgroup() % SPLIT * UNITS;
+  const u32 x = shared_address(stage.x(warpgroup() % SPLIT * UNITS + first)) >> 4 & 0x3FFF;
   typename Pass::Unit units[OWN];
-  u32 weights[2][STEPS_AT_ONCE * OWN][4];
-
-  const auto enter_stage = [&] {
-    ring.wait_until_filled();
-    if constexpr (Pass::GATHERS && !SYNC) fence_async_proxy();
-  };
-  // `step` counts through the warpgroup's units of a stage.
-  const auto decode = [&](int step) {
-    UNROLL for (int j = 0; j < STEPS_AT_ONCE * OWN; ++j) {
-      u32 (&pairs)[4] = weights[step / STEPS_AT_ONCE % 2][j];
-      units[j % OWN].decode(step % 4 + j / OWN, pairs);
-      UNROLL for (int pair = 0; pair < 4; ++pair) pin(pairs[pair]);
+  reader.read(stage, number, first, units);
+  if constexpr (Pass::GATHERS) fence_async_proxy();
+  UNROLL for (int step = 0; step < 4 * COUNT; step += STEPS) {
+    u32 weights[STEPS * OWN][4];
+    UNROLL for (int j = 0; j < STEPS * OWN; ++j) {
+      units[j % OWN].decode(step % 4 + j / OWN, weights[j]);
+      UNROLL for (int pair = 0; pair < 4; ++pair) pin(weights[j][pair]);
     }
-  };
-  const auto multiply = [&](int unit, int step) {
-    const u32 x = (shared_address(Stage<Pass>{ring.start()}.x(first_own + unit)) >> 4 & 0x3FFF) + 2 * step;
+    if (const int next = step + STEPS; next % 4 == 0 && next < 4 * COUNT) {
+      reader.read(stage, number, first + next / 4, units);
+    }
     wgmma_fence();
-    UNROLL for (int j = 0; j < STEPS_AT_ONCE * OWN; ++j) {
-      wgmma_bf16(reinterpret_cast<float (&)[USED / 2]>(sums[Pass::FIRST_SLOT + j % OWN]),
-                 weights[step / STEPS_AT_ONCE % 2][j], LAYOUT | (x + j / OWN * 2));
+    UNROLL for (int j = 0; j < STEPS * OWN; ++j) {
+      auto& used = reinterpret_cast<float (&)[USED / 2]>(sums[Pass::FIRST_SLOT + j % OWN]);
+      const u32 columns = x + step / 4 * TOKENS * 8 + (step % 4 + j / OWN) * 2;
+      wgmma_bf16(used, weights[j], LAYOUT | columns);
     }
     wgmma_commit();
-  };
+    wgmma_wait<1>();
+  }
+  wgmma_wait<0>();
+  pin_all(sums);
+}
 
-  if constexpr (SYNC) {
+template <class Pass, int USED>
+__device__ inline void consume_stages(const UnitReader<Pass>& reader, Ring& ring,
+                                      float (&sums)[SLOTS][TOKENS / 2]) {
+  constexpr int WHOLE = Pass::K_UNITS / STAGE_UNITS, REST = Pass::K_UNITS % STAGE_UNITS;
 #pragma unroll 1
-    for (int number = 0; number < Stage<Pass>::COUNT; ++number, ring.advance()) {
-      enter_stage();
-      UNROLL for (int i = 0; i < UNITS; ++i) {
-        if (!Stage<Pass>::exists(number * STAGE_UNITS + first_own + i)) continue;
-        reader.read({ring.start()}, number, i, units);
-        const u8* x = Stage<Pass>{ring.start()}.x(first_own + i);
-        UNROLL for (int half = 0; half < 2; ++half) {
-          u32 w[OWN][2][4];
-          UNROLL for (int j = 0; j < 2 * OWN; ++j) units[j / 2].decode(2 * half + j % 2, w[j / 2][j % 2]);
-          UNROLL for (int token = 0; token < USED; token += 8) {
-            u32 pairs[4];
-            load_matrices(pairs, x + swizzled<128>(token + threadIdx.x % 8, half * 64 + threadIdx.x / 8 % 4 * 16));
-            UNROLL for (int j = 0; j < 2 * OWN; ++j) mma_bf16(&sums[Pass::FIRST_SLOT + j % OWN][token / 2], w[j % OWN][j / OWN], pairs[j / OWN * 2], pairs[j / OWN * 2 + 1]);
-          }
-        }
-      }
-      ring.free(ring.stage);
-    }
-    return;
+  for (int number = 0; number < WHOLE; ++number, ring.advance()) {
+    ring.wait_until_filled();
+    multiply_units<Pass, USED, UNITS>(reader, {ring.start()}, number, 0, sums);
+    ring.free();
   }
-  pin_all(sums);
-  if constexpr (WHOLE_STAGES > 0) {
-    enter_stage();
-    reader.read({ring.start()}, 0, 0, units);
-    decode(0);
-    int done = 0;
+  if constexpr (REST > 0) {
+    ring.wait_until_filled();
+    const int own = min(REST - int(warpgroup() % SPLIT) * UNITS, UNITS);
 #pragma unroll 1
-    for (int number = 0; number < WHOLE_STAGES; ++number) {
-      UNROLL for (int step = 0; step < 4 * UNITS; step += STEPS_AT_ONCE) {
-        multiply(step / 4, step % 4);
-        const int next = (step + STEPS_AT_ONCE) % (4 * UNITS);
-        if (next == 0) {
-          done = ring.stage;
-          // After the last, it decodes the same stage again, which is cheaper than a branch.
-          if (number + 1 < WHOLE_STAGES) ring.advance(), enter_stage();
-        }
-        if (next % 4 == 0) reader.read({ring.start()}, number + (next == 0), next / 4, units);
-        wgmma_wait<1>();
-        if (step == 0 && number > 0) ring.free(done);
-        decode(next);
-      }
-    }
-    wgmma_wait<0>();
-    ring.free(done);
+    for (int i = 0; i < own; ++i) multiply_units<Pass, USED, 1>(reader, {ring.start()}, WHOLE, i, sums);
+    ring.free();
     ring.advance();
   }
-  if constexpr (Pass::K_UNITS % STAGE_UNITS > 0) {
-    enter_stage();
-#pragma unroll 1
-    for (int unit = 0; unit < UNITS && first_own + unit < Pass::K_UNITS % STAGE_UNITS; ++unit) {
-      reader.read({ring.start()}, WHOLE_STAGES, unit, units);
-      UNROLL for (int step = 0; step < 4; step += STEPS_AT_ONCE) {
-        decode(step);
-        multiply(unit, step);
-        wgmma_wait<1>();
-      }
-      wgmma_wait<0>();
-    }
-    ring.free(ring.stage);
-    ring.advance();
-  }
-  pin_all(sums);
 }
 
 template <class Pass>
-__device__ inline void consume_narrowest(const Arguments& args, const Tile& tile, Ring& ring,
-                                         float (&sums)[SLOTS][TOKENS / 2]) {
-  consume<Pass, TOKENS>(args, tile, ring, sums);
+__device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ring,
+                               float (&sums)[SLOTS][TOKENS / 2]) {
+  const UnitReader<Pass> reader(args, tile);
+  pin_all(sums);
+  consume_stages<Pass, TOKENS>(reader, ring, sums);
 }
 
-// While the kernel before is still running, brings a tile's first weights into L2.
+// While the kernel before is still running, brings a tile's first stage of weights into L2.
+// More would only slow that kernel down.
 template <class Pass>
 __device__ inline void prefetch_weights(const Arguments& args, const Tile& tile) {
   using Unit = typename Pass::Unit;
-  constexpr int AHEAD = STAGE_UNITS;
-  constexpr int COUNT = AHEAD < Pass::K_UNITS ? AHEAD : Pass::K_UNITS;
+  constexpr int COUNT = STAGE_UNITS < Pass::K_UNITS ? STAGE_UNITS : Pass::K_UNITS;
   UNROLL for (int panel = 0; panel < Stage<Pass>::PANELS; ++panel) {
     const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);
     if constexpr (Unit::PACKED) {
@@ -1197,7 +1169,7 @@ linear_kernel(const __grid_constant__ Arguments args) {
       if (__all_sync(0xFFFFFFFF, tile.rows == 0)) break;
       float sums[SLOTS][TOKENS / 2] = {};
       const auto store_batch = epilogue(args, tile);
-      consume_narrowest<Pass0>(args, tile, ring, sums);
+      consume<Pass0>(args, tile, ring, sums);
       finish(store_batch, tile, stages + STAGES * STAGE_BYTES, sums);
     }
   }

@@ -92,20 +92,9 @@ __device__ inline void load_ids(u64 (&loaded)[MAX_TURNS], const void* ids, Strid
   }
 }
 
-// The lanes that have this lane's expert. __match_any_sync takes a turn for each distinct one.
-__device__ inline u32 lanes_with(int expert, int expert_count) {
-  u32 peers = 0xFFFFFFFF;
-  // DROPPED has every bit set, and no expert has all those up to the count's highest.
-  for (int bit = 1; bit <= expert_count; bit *= 2) {
-    const u32 set = __ballot_sync(0xFFFFFFFF, expert & bit);
-    peers &= expert & bit ? set : ~set;
-  }
-  return peers;
-}
-
 // How many of the warp's assignments so far have this lane's expert. Adds these to `tally`.
-__device__ inline int rank_in_warp(int expert, int expert_count, u16* tally) {
-  const u32 peers = lanes_with(expert, expert_count);
+__device__ inline int rank_in_warp(int expert, u16* tally) {
+  const u32 peers = __match_any_sync(0xFFFFFFFF, expert);
   const int lower_peers = __popc(peers & ((1u << threadIdx.x % 32) - 1));
   const int before = expert == DROPPED ? 0 : tally[expert];
   __syncwarp();
@@ -187,7 +176,7 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
     i64 tokens,
     i64 chunks,
     i64 experts,
-#line 59
+#line 48
     int first_expert) {
   const int expert_count = experts, lane = threadIdx.x % 32;
   int* starts = reinterpret_cast<int*>(dynamic_shared());
@@ -213,7 +202,7 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
     if (turn >= turns) break;
     const u64 expert = loaded[turn] - first_expert;
     chosen[turn] = expert < expert_count ? int(expert) : DROPPED;
-    ranks[turn] = rank_in_warp(chosen[turn], expert_count, own_tally);
+    ranks[turn] = rank_in_warp(chosen[turn], own_tally);
   }
   __syncthreads();
 

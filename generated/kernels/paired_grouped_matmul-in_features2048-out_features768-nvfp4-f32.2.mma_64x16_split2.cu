@@ -421,22 +421,32 @@ struct Pairs {
 // As stored, a byte is a pair. Each code becomes the byte 64 + 8 * value through a table, and that
 // becomes the low byte of a number: 3/4 + value / 32 in bf16, or 17/16 + value / 128 in f16.
 // The multiplication by the scale also takes the offset away, and is exact.
-template <int ROW_PITCH>
+//
+// A sum does not care about the order of K. Where x passes through registers and can follow, the
+// thread takes 16 neighbouring columns of a unit, four in each step, and need not pick out bytes.
+template <int ROW_PITCH, bool ANY_ORDER>
 struct StoredFp4Codes {
   static constexpr int ROW_BYTES = 32, PITCH = ROW_PITCH;
-  static constexpr bool OFFSET = true;
+  static constexpr bool OFFSET = true, REORDERS = ANY_ORDER;
   template <class T>
   static constexpr u32 MINUS_OFFSET = Pairs<T>::IS_BF16 ? 0xBF40BF40 : 0xBC40BC40;
   // For each step and row, four codes in the low half.
   u32 codes[4][2];
 
   __device__ void read(const u8* rows, int byte) {
-    const u32 own_bytes = 0x40 + threadIdx.x % 4 * 0x11;
+    const u32 lane = threadIdx.x % 4;
     UNROLL for (int j = 0; j < 4; ++j) {
-      const int half = j / 2, row = j % 2;
-      const auto piece = load<16, true>(rows + swizzled<PITCH>(panel_row() + 8 * row, byte + 16 * half));
-      codes[2 * half][row] = permute_bytes(piece.words[0], piece.words[1], own_bytes);
-      codes[2 * half + 1][row] = permute_bytes(piece.words[2], piece.words[3], own_bytes);
+      const int half = j / 2, row = j % 2, own_row = panel_row() + 8 * row;
+      UNROLL for (int step = 2 * half; step < 2 * half + 2; ++step) {
+        if constexpr (REORDERS) {
+          const u32 word = load<8, true>(rows + swizzled<PITCH>(own_row, byte + 8 * lane)).words[half];
+          codes[step][row] = word >> step % 2 * 16;
+        } else {
+          const auto piece = load<16, true>(rows + swizzled<PITCH>(own_row, byte + 16 * half));
+          const u32* words = piece.words + step % 2 * 2;
+          codes[step][row] = permute_bytes(words[0], words[1], 0x40 + lane * 0x11);
+        }
+      }
     }
   }
   template <class T>
@@ -478,7 +488,7 @@ struct Weights {
   static constexpr bool PACKED = IS_PACKED, SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
   static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = 64 * BLOCKS;
-  static constexpr bool STORED_SCALES = BLOCKS && !PACKED;
+  static constexpr bool STORED_SCALES = BLOCKS && !PACKED, REORDERS = Codes::REORDERS;
   Codes codes;
   u32 scales[BLOCKS ? BLOCKS : 1];
 
@@ -488,10 +498,13 @@ struct Weights {
       scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
     }
   }
-  // The lanes that share two rows convert one block each.
+  // The lanes that share two rows convert one block each, which may be the only one that they need.
   __device__ void read_stored_scales(const u8* upper, const u8* lower) {
-    const u32 own = Scales::template from_stored<T>(upper[threadIdx.x % BLOCKS], lower[threadIdx.x % BLOCKS]);
-    UNROLL for (int block = 0; block < BLOCKS; ++block) scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
+    const u32 block = threadIdx.x % 4 * BLOCKS / 4;
+    const u32 own = Scales::template from_stored<T>(upper[block], lower[block]);
+    UNROLL for (int each = 0; each < BLOCKS; ++each) {
+      scales[each] = REORDERS ? own : __shfl_sync(0xFFFFFFFF, own, each * 4 / BLOCKS, 4);
+    }
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
@@ -749,7 +762,7 @@ struct Scheduler {
 
 // Rows of rows2 times left_b
 struct Pass0 {
-  using Unit = Weights<Activation, StoredFp4Codes<128>, E4m3Scales, false>;
+  using Unit = Weights<Activation, StoredFp4Codes<128, true>, E4m3Scales, false>;
   static constexpr int K = 2048, K_UNITS = (K + 63) / 64;
   static constexpr int FIRST_SLOT = 0 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
@@ -771,7 +784,7 @@ struct Pass0 {
 
 // Rows of rows3 times right_b
 struct Pass1 {
-  using Unit = Weights<Activation, StoredFp4Codes<128>, E4m3Scales, false>;
+  using Unit = Weights<Activation, StoredFp4Codes<128, true>, E4m3Scales, false>;
   static constexpr int K = 2048, K_UNITS = (K + 63) / 64;
   static constexpr int FIRST_SLOT = 0 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
@@ -841,7 +854,7 @@ template <class Pass>
 struct StageScales : Stage<Pass>::Scales {
   static constexpr int PANELS = Stage<Pass>::PANELS, OWN = Pass::OWN_SLOTS;
 
-  __device__ StageScales(const Arguments& args, const Tile& tile) {
+  __device__ void locate(const Arguments& args, const Tile& tile) {
     if constexpr (Pass::Unit::STORED_SCALES) {
       UNROLL for (int panel = 0; panel < PANELS; ++panel) {
         this->open(panel, Pass::scales(args, panel % OWN), Pass::layout(args, panel % OWN),
@@ -896,6 +909,41 @@ struct UnitReader {
     }
   }
 };
+
+// Adds one unit's products to the sums, 32 columns at a time.
+template <class Pass, int USED = TOKENS>
+__device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLOTS], const u8* x,
+                                int rows, float (&sums)[SLOTS][TOKENS / 2]) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    u32 weights[Pass::OWN_SLOTS][2][4];
+    UNROLL for (int i = 0; i < 2 * Pass::OWN_SLOTS; ++i) {
+      units[i / 2].decode(2 * half + i % 2, weights[i / 2][i % 2]);
+    }
+    UNROLL for (int token = 0; token < USED; token += 8) {
+      if (token >= USED / 2 && token >= rows) break;
+      u32 pairs[4];
+      if constexpr (Pass::Unit::REORDERS) {
+        const auto own = load<16, true>(x + swizzled<128>(token + lane / 4, lane % 4 * 32 + half * 16));
+        UNROLL for (int i = 0; i < 4; ++i) pairs[i] = own.words[i];
+      } else {
+        load_matrices(pairs, x + swizzled<128>(token + lane % 8, half * 64 + lane / 8 * 16));
+      }
+      UNROLL for (int slot = 0; slot < Pass::OWN_SLOTS; ++slot) {
+        float* own = &sums[Pass::FIRST_SLOT + slot][token / 2];
+        float block[4] = {};
+        float* target = Pass::Unit::SCALES_SUMS ? block : own;
+        mma_bf16(target, weights[slot][0], pairs[0], pairs[1]);
+        mma_bf16(target, weights[slot][1], pairs[2], pairs[3]);
+        if constexpr (Pass::Unit::SCALES_SUMS) {
+          UNROLL for (int i = 0; i < 4; ++i) {
+            own[i] = fmaf(block[i], bf16::unpack(units[slot].scales[half], i / 2), own[i]);
+          }
+        }
+      }
+    }
+  }
+}
 
 // Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
 // a fixed order and leaves neighbouring columns in one thread.
@@ -1030,35 +1078,6 @@ __device__ inline void copy_weights(const Arguments& args, const Tile& tile, Sta
   }
 }
 
-// Adds one unit's products to the sums, 32 columns at a time.
-template <class Pass>
-__device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLOTS], const u8* x,
-                                int rows, float (&sums)[SLOTS][TOKENS / 2]) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    u32 weights[Pass::OWN_SLOTS][2][4];
-    UNROLL for (int i = 0; i < 2 * Pass::OWN_SLOTS; ++i) {
-      units[i / 2].decode(2 * half + i % 2, weights[i / 2][i % 2]);
-    }
-    UNROLL for (int token = 0; token < TOKENS; token += 8) {
-      if (token >= TOKENS / 2 && token >= rows) break;
-      u32 pairs[4];
-      load_matrices(pairs, x + swizzled<128>(token + threadIdx.x % 8, half * 64 + threadIdx.x / 8 % 4 * 16));
-      UNROLL for (int slot = 0; slot < Pass::OWN_SLOTS; ++slot) {
-        float* own = &sums[Pass::FIRST_SLOT + slot][token / 2];
-        float block[4] = {};
-        float* target = Pass::Unit::SCALES_SUMS ? block : own;
-        mma_bf16(target, weights[slot][0], pairs[0], pairs[1]);
-        mma_bf16(target, weights[slot][1], pairs[2], pairs[3]);
-        if constexpr (Pass::Unit::SCALES_SUMS) {
-          UNROLL for (int i = 0; i < 4; ++i) {
-            own[i] = fmaf(block[i], bf16::unpack(units[slot].scales[half], i / 2), own[i]);
-          }
-        }
-      }
-    }
-  }
-}
-
 // Copies run STAGES - 1 stages ahead. One barrier a stage says both that its copies have landed
 // and that the stage before it may be refilled.
 template <class Pass>
@@ -1067,7 +1086,8 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
   const auto stage = [&](int number) { return Stage<Pass>{shared + u32(number) % STAGES * STAGE_BYTES}; };
   RowCopier<TOKENS, Pass::K, STAGE_UNITS, MATH_THREADS, ALIGNED> rows;
   rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
-  const StageScales<Pass> scales(args, tile);
+  StageScales<Pass> scales;
+  scales.locate(args, tile);
   const UnitReader<Pass> reader(args, tile);
 #pragma unroll 1
   for (int number = 1 - STAGES; number < Stage<Pass>::COUNT; ++number) {

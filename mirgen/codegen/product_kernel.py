@@ -146,7 +146,7 @@ class _Writer:
         declared.sort(key=lambda item: item[0].kind != "map")
         entry, grid = f"{identifier(declaration.name)}_kernel", self._tiles()
         source = render_cuda(
-            f"matmul/{'wgmma' if tiling.wgmma else 'mma'}.cu.j2",
+            f"matmul/{'hopper' if tiling.hopper else 'portable'}.cu.j2",
             label=program.label if declaration is program.declaration else declaration.name,
             doc=declaration.doc.partition("\n\n")[0].splitlines(),
             entry=entry,
@@ -175,7 +175,7 @@ class _Writer:
             bundled=True,
             alignments=self._callbacks.alignments if tiling.aligned else {},
             schedule=tiling.name,
-            blocks_per_sm=tiling.blocks_per_sm if tiling.wgmma else 0,
+            blocks_per_sm=tiling.blocks_per_sm if tiling.hopper else 0,
         )
 
     def _tiles(self) -> Term:
@@ -206,11 +206,16 @@ class _Writer:
     def _pass(self, name: str, first_product: int, products: Sequence[Node]) -> dict[str, Any]:
         own, x, format = _describe(products), products[0].inputs[0], products[0].detail.format
         pitch = self._tiling.pitch(own)
-        codes = {16: "PlainCodes", 8: "Fp8Codes", 4: "StoredFp4Codes"}[own.bits] + f"<{pitch}>"
+        any_order = not self._tiling.uses_wgmma and not own.scales_sums
+        codes = {
+            16: f"PlainCodes<{pitch}>",
+            8: f"Fp8Codes<{pitch}>",
+            4: f"StoredFp4Codes<{pitch}, {str(any_order).lower()}>",
+        }[own.bits]
         scales = f"{format.scale.name.capitalize()}Scales" if format else "NoScales"
         if own.packed:
             codes = "PackedFp4Codes"
-        by_map = self._tiling.wgmma and not own.gathers
+        by_map = self._tiling.hopper and not own.gathers
         weights = [self._weights(product, own) for product in products]
         names = " and ".join(
             product.inputs[1].detail.name.removesuffix(".data") for product in products
@@ -236,7 +241,7 @@ class _Writer:
     def _weights(self, product: Node, own: Pass) -> dict[str, tuple[str, str]]:
         """The C++ type and code of each array of a weight."""
         data = product.inputs[1]
-        if self._tiling.wgmma and not own.packed:
+        if self._tiling.hopper and not own.packed:
             parts = {"codes": ("const TensorMap&", self._map(data, PANEL, self._tiling.pitch(own)))}
         else:
             parts = {"codes": self._matrices(data)}

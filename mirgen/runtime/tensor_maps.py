@@ -54,7 +54,7 @@ def encode_for_gpu(
         (c_uint32 * 3)(1, 1, 1),
         Constant.TENSOR_MAP_INTERLEAVE_NONE,
         Constant[f"TENSOR_MAP_SWIZZLE_{row_bytes}B"],
-        Constant.TENSOR_MAP_L2_PROMOTION_L2_256B,
+        Constant.TENSOR_MAP_L2_PROMOTION_L2_128B,
         Constant.TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     check(status)

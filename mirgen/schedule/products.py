@@ -133,7 +133,7 @@ def _requested(problem: Problem, launch: RowLaunch, has_wgmma: bool) -> Iterator
 
 def fit(
     problem: Problem,
-    wgmma: bool,
+    hopper: bool,
     tokens: int,
     teams: int = 1,
     slots: int = 1,
@@ -143,14 +143,21 @@ def fit(
 ) -> Tiling:
     """The tiling with as many stages as fit. Stages shrink until there are three."""
     budget = _HOPPER_SHARED // blocks - _SHARED_OVERHEAD
-    budget = budget if wgmma else min(budget, _PORTABLE_SHARED)
+    budget = budget if hopper else min(budget, _PORTABLE_SHARED)
     depth = max(1, slots // problem.products)
-    tiling = Tiling(wgmma, tokens, teams, depth, split, units, _MAX_STAGES, blocks)
+    # However few its tokens, a wgmma holds up decoding for as long as two mma.sync do. FP4 as
+    # stored is also cheaper to decode for mma.sync, which can take K in any order.
+    is_stored_fp4 = any(one.bits == 4 and not one.packed for one in problem.passes)
+    uses_wgmma = hopper and tokens > (32 if is_stored_fp4 else 8)
+    tiling = Tiling(hopper, uses_wgmma, tokens, teams, depth, split, units, _MAX_STAGES, blocks)
     while tiling.shared_bytes(problem) > budget:
         if tiling.stages > 3 or tiling.units * tiling.split == 1:
             tiling = attrs.evolve(tiling, stages=tiling.stages - 1)
         elif tiling.units > 1:
-            tiling = attrs.evolve(tiling, units=tiling.units // 2, stages=_MAX_STAGES)
+            # Rows as stored are copied in boxes of two or four units.
+            is_packed = all(one.packed for one in problem.passes)
+            fewer = tiling.units - 1 if is_packed and tiling.units <= 4 else tiling.units // 2
+            tiling = attrs.evolve(tiling, units=fewer, stages=_MAX_STAGES)
         else:
             tiling = attrs.evolve(tiling, split=tiling.split // 2, stages=_MAX_STAGES)
     return tiling

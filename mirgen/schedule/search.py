@@ -34,7 +34,7 @@ _ALLOWED = {
 
 # By tokens: (teams, slots, split, units, blocks). More units won wherever they fit, and `fit`
 # takes away those that do not.
-_WGMMA_SHAPES = {
+_HOPPER_SHAPES = {
     8: [(1, 1, 1, 4, 3), (1, 2, 1, 4, 2), (1, 1, 2, 4, 2), (1, 1, 2, 2, 2), (1, 1, 4, 4, 1)],
     16: [(1, 1, 1, 4, 3), (1, 2, 1, 4, 2), (1, 1, 2, 4, 2), (1, 1, 2, 4, 1), (1, 1, 4, 2, 1)],
     32: [(1, 1, 1, 4, 2), (1, 2, 1, 4, 2), (1, 1, 2, 4, 1), (1, 1, 4, 2, 1), (3, 2, 1, 2, 1)],
@@ -46,7 +46,7 @@ _WGMMA_SHAPES = {
     192: [(2, 1, 1, 2, 1)],
     256: [(2, 1, 1, 1, 1)],
 }
-_MMA_SHAPES = {
+_PORTABLE_SHAPES = {
     8: [(1, 1, 2, 2, 2), (1, 1, 4, 2, 1), (1, 2, 1, 4, 2)],
     16: [(1, 1, 2, 2, 2), (1, 1, 4, 2, 1), (1, 2, 1, 4, 2)],
     32: [(1, 1, 2, 2, 2), (2, 1, 1, 2, 2), (2, 2, 1, 2, 1)],
@@ -62,7 +62,7 @@ _LARGE_TILE = 96
 class Request:
     """The arguments of `fit`. Unlike a Tiling, it outlasts a change to the kernels."""
 
-    wgmma: bool
+    hopper: bool
     tokens: int
     teams: int
     slots: int
@@ -71,8 +71,8 @@ class Request:
     blocks: int
 
     def __attrs_post_init__(self) -> None:
-        if type(self.wgmma) is not bool:
-            raise MirgenError("wgmma must be true or false")
+        if type(self.hopper) is not bool:
+            raise MirgenError("hopper must be true or false")
         for name, allowed in _ALLOWED.items():
             if type(value := getattr(self, name)) is not int or value not in allowed:
                 raise MirgenError(f"{name} must be {either([*map(str, allowed)])}")
@@ -82,15 +82,15 @@ class Request:
     @property
     def name(self) -> str:
         shape = f"t{self.teams}s{self.slots}k{self.split}u{self.units}b{self.blocks}"
-        return f"{'wgmma' if self.wgmma else 'mma'}_{self.tokens}_{shape}"
+        return f"{'hopper' if self.hopper else 'mma'}_{self.tokens}_{shape}"
 
 
 def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
     """Refuses a request whose kernel could hang, or would not fit."""
     if not all(one.is_whole_pieces for one in problem.passes):
         raise MirgenError("rows of this length only have the unaligned kernel")
-    if request.wgmma and not _has_wgmma(problem, capability):
-        raise MirgenError("wgmma needs sm_90a, and cannot take f16 rows with e8m0 weight scales")
+    if request.hopper and not _has_hopper_kernels(problem, capability):
+        raise MirgenError("hopper needs sm_90a, and cannot take f16 rows with e8m0 weight scales")
     tiling = fit(problem, **attrs.asdict(request))
     # With one stage, the copies and the products would wait for each other.
     if tiling.stages < 2:
@@ -102,7 +102,7 @@ def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
     return tiling
 
 
-def _has_wgmma(problem: Problem, capability: int) -> bool:
+def _has_hopper_kernels(problem: Problem, capability: int) -> bool:
     return capability == _HOPPER and not any(one.scales_sums for one in problem.passes)
 
 
@@ -114,11 +114,11 @@ def product_requests(problem: Problem, capability: int, rows: float) -> list[Req
     else:
         # Groups are uneven, and one that spills into a second tile is decoded twice.
         fewest, most = rows / 2, 2 * (rows + 2 * math.sqrt(rows))
-    wgmma = _has_wgmma(problem, capability)
+    hopper = _has_hopper_kernels(problem, capability)
     by_tiling: dict[Tiling, Request] = {}
-    for tokens, shapes in (_WGMMA_SHAPES if wgmma else _MMA_SHAPES).items():
+    for tokens, shapes in (_HOPPER_SHAPES if hopper else _PORTABLE_SHAPES).items():
         if min(fewest, _LARGE_TILE) <= tokens <= max(most, 16):
-            for request in (Request(wgmma, tokens, *shape) for shape in shapes):
+            for request in (Request(hopper, tokens, *shape) for shape in shapes):
                 with suppress(MirgenError):
                     by_tiling.setdefault(tiling_for(problem, request, capability), request)
     return list(by_tiling.values())

@@ -68,7 +68,9 @@ class Problem:
 
 @attrs.frozen
 class Tiling:
-    wgmma: bool
+    # Whether it is of Hopper's family, with TMA and a ring of stages; and if so, how it multiplies.
+    hopper: bool
+    uses_wgmma: bool
     tokens: int
     teams: int
     depth: int
@@ -80,23 +82,24 @@ class Tiling:
 
     @property
     def name(self) -> str:
-        family = "wgmma" if self.wgmma else "mma" if self.aligned else "unaligned"
+        hopper = "wgmma" if self.uses_wgmma else "tma"
+        family = hopper if self.hopper else "mma" if self.aligned else "unaligned"
         split = f"_split{self.split}" if self.split > 1 else ""
         return f"{family}_{PANEL * self.teams * self.depth}x{self.tokens}{split}"
 
     @property
     def threads(self) -> int:
-        return WARPGROUP * (self.teams * self.split + self.wgmma)
+        return WARPGROUP * (self.teams * self.split + self.hopper)
 
     @property
     def registers(self) -> tuple[int, int] | None:
         """For a copying thread and a multiplying one, where an even share would be too few."""
         shares = {(2, 1): (72, 216), (3, 1): (56, 152), (1, 2): (56, 200)}
         key = (self.teams * self.split, self.blocks_per_sm)
-        return shares.get(key) if self.wgmma and self.tokens > 32 else None
+        return shares.get(key) if self.hopper and self.tokens > 32 else None
 
     def copy_threads(self, problem: Problem) -> int:
-        if not self.wgmma:
+        if not self.hopper:
             return self.threads
         by_hand = any(one.gathers or one.has_stored_scales for one in problem.passes)
         return WARPGROUP if by_hand else WARP
@@ -112,7 +115,14 @@ class Tiling:
         return max(1, self.depth * PANEL // problem.width >> threads.bit_length() - 1)
 
     def widths(self, problem: Problem) -> tuple[int, ...]:
-        return (*getattr(Tiling, "NARROW", ()), self.tokens)
+        """The token counts that have a main loop of their own, so that a small group costs less.
+
+        Wider tiles, and those of more teams, would spill registers.
+        """
+        if not self.hopper or problem.groups is None or self.tokens > 96 or self.teams > 2:
+            return (self.tokens,)
+        step = 8 if self.tokens <= 32 else 16 if self.tokens <= 64 else 32
+        return (*range(max(step, 16), self.tokens, step), self.tokens)
 
     def pitch(self, own: Pass) -> int:
         """The bytes of a row of stored weights in shared memory: as many units as fit in 128."""
@@ -128,5 +138,5 @@ class Tiling:
         slots = self.teams * self.split * self.depth * problem.products
         epilogue = slots * self.batch(problem) * _STAGED_ROW_BYTES
         ring = self.stages * self.stage_bytes(problem)
-        # With wgmma, the next tile's copies are under way during the epilogue.
-        return ring + epilogue if self.wgmma else max(ring, epilogue)
+        # On Hopper, the next tile's copies are under way during the epilogue.
+        return ring + epilogue if self.hopper else max(ring, epilogue)

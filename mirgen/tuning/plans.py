@@ -106,6 +106,6 @@ def _product_kernel(site: Site, target: Target, span: Span) -> Kernel:
     if (span.groups is None) != (problem.groups is None):
         raise MirgenError("groups must be given for a grouped product, and for no other")
     tiling = tiling_for(problem, span.request, target.capability)
-    rule = Rule(tiling, span.limit(problem), tiling.wgmma or None, f"tuned for {span}")
+    rule = Rule(tiling, span.limit(problem), tiling.hopper or None, f"tuned for {span}")
     [kernel] = write_product_kernels(site.program, site.launch, site.previous, [rule])
     return attrs.evolve(kernel, schedule=span.request.name)

@@ -38,22 +38,45 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// For what is read only once, so that it does not push the rest out of L2. Other copies take no
+// hint at all: with one, a row of x that every block reads arrives microseconds later.
+__device__ inline unsigned long long evict_first() {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // Addresses and `bytes` are multiples of 16. The bytes count toward `barrier`.
+template <bool ONCE>
 __device__ inline void copy_bulk(void* target, const void* source, int bytes,
                                  unsigned long long* barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :: "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(barrier))
-               : "memory");
+  const unsigned to = shared_address(target), count = shared_address(barrier);
+  if constexpr (ONCE) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 :: "r"(to), "l"(source), "r"(bytes), "r"(count), "l"(evict_first()) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1], %2, [%3];"
+                 :: "r"(to), "l"(source), "r"(bytes), "r"(count) : "memory");
+  }
 }
 
 // Copies the map's box, swizzled, with zeros for what is outside the tensor. All its bytes count.
+template <bool ONCE>
 __device__ inline void copy_box(void* target, const TensorMap* map, int matrix, int row, int byte,
                                 unsigned long long* barrier) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%0], [%1, {%2, %3, %4}], [%5];"
-               :: "r"(shared_address(target)), "l"(map), "r"(byte), "r"(row), "r"(matrix),
-                  "r"(shared_address(barrier))
-               : "memory");
+  const unsigned to = shared_address(target), count = shared_address(barrier);
+  if constexpr (ONCE) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :: "r"(to), "l"(map), "r"(byte), "r"(row), "r"(matrix), "r"(count),
+                    "l"(evict_first()) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];"
+                 :: "r"(to), "l"(map), "r"(byte), "r"(row), "r"(matrix), "r"(count) : "memory");
+  }
 }
 
 // These two start what copy_bulk and copy_box would read on its way into L2.

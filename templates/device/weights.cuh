@@ -46,7 +46,7 @@ struct Pairs {
 template <int ROW_PITCH>
 struct PlainCodes {
   static constexpr int ROW_BYTES = 128, PITCH = ROW_PITCH;
-  static constexpr bool OFFSET = false;
+  static constexpr bool OFFSET = false, REORDERS = false;
   const u8* rows;
 
   __device__ void read(const u8* start, int) { rows = start; }
@@ -59,7 +59,7 @@ struct PlainCodes {
 template <int ROW_PITCH>
 struct Fp8Codes {
   static constexpr int ROW_BYTES = 64, PITCH = ROW_PITCH;
-  static constexpr bool OFFSET = false;
+  static constexpr bool OFFSET = false, REORDERS = false;
   const u8* rows;
   int first_byte;
 
@@ -80,7 +80,7 @@ struct Fp8Codes {
 // little, most of them to the left, bring a pair's fields into position.
 struct PackedFp4Codes {
   static constexpr int ROW_BYTES = 32, PITCH = 32;
-  static constexpr bool OFFSET = false;
+  static constexpr bool OFFSET = false, REORDERS = false;
   Vector<u8, 16> own;
 
   __device__ void read(const u8* unit, int) { own = load<16, true>(unit + threadIdx.x % 128 * 16); }
@@ -97,22 +97,32 @@ struct PackedFp4Codes {
 // As stored, a byte is a pair. Each code becomes the byte 64 + 8 * value through a table, and that
 // becomes the low byte of a number: 3/4 + value / 32 in bf16, or 17/16 + value / 128 in f16.
 // The multiplication by the scale also takes the offset away, and is exact.
-template <int ROW_PITCH>
+//
+// A sum does not care about the order of K. Where x passes through registers and can follow, the
+// thread takes 16 neighbouring columns of a unit, four in each step, and need not pick out bytes.
+template <int ROW_PITCH, bool ANY_ORDER>
 struct StoredFp4Codes {
   static constexpr int ROW_BYTES = 32, PITCH = ROW_PITCH;
-  static constexpr bool OFFSET = true;
+  static constexpr bool OFFSET = true, REORDERS = ANY_ORDER;
   template <class T>
   static constexpr u32 MINUS_OFFSET = Pairs<T>::IS_BF16 ? 0xBF40BF40 : 0xBC40BC40;
   // For each step and row, four codes in the low half.
   u32 codes[4][2];
 
   __device__ void read(const u8* rows, int byte) {
-    const u32 own_bytes = 0x40 + threadIdx.x % 4 * 0x11;
+    const u32 lane = threadIdx.x % 4;
     UNROLL for (int j = 0; j < 4; ++j) {
-      const int half = j / 2, row = j % 2;
-      const auto piece = load<16, true>(rows + swizzled<PITCH>(panel_row() + 8 * row, byte + 16 * half));
-      codes[2 * half][row] = permute_bytes(piece.words[0], piece.words[1], own_bytes);
-      codes[2 * half + 1][row] = permute_bytes(piece.words[2], piece.words[3], own_bytes);
+      const int half = j / 2, row = j % 2, own_row = panel_row() + 8 * row;
+      UNROLL for (int step = 2 * half; step < 2 * half + 2; ++step) {
+        if constexpr (REORDERS) {
+          const u32 word = load<8, true>(rows + swizzled<PITCH>(own_row, byte + 8 * lane)).words[half];
+          codes[step][row] = word >> step % 2 * 16;
+        } else {
+          const auto piece = load<16, true>(rows + swizzled<PITCH>(own_row, byte + 16 * half));
+          const u32* words = piece.words + step % 2 * 2;
+          codes[step][row] = permute_bytes(words[0], words[1], 0x40 + lane * 0x11);
+        }
+      }
     }
   }
   template <class T>
@@ -183,7 +193,7 @@ struct Weights {
   static constexpr bool PACKED = IS_PACKED, SCALES_SUMS = Scales::template AFTER_PRODUCT<T>;
   static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = 64 * BLOCKS;
-  static constexpr bool STORED_SCALES = BLOCKS && !PACKED;
+  static constexpr bool STORED_SCALES = BLOCKS && !PACKED, REORDERS = Codes::REORDERS;
   Codes codes;
   u32 scales[BLOCKS ? BLOCKS : 1];
 
@@ -193,10 +203,13 @@ struct Weights {
       scales[block] = Scales::template from_packed<T>(bytes.words[block / 2], block % 2);
     }
   }
-  // The lanes that share two rows convert one block each.
+  // The lanes that share two rows convert one block each, which may be the only one that they need.
   __device__ void read_stored_scales(const u8* upper, const u8* lower) {
-    const u32 own = Scales::template from_stored<T>(upper[threadIdx.x % BLOCKS], lower[threadIdx.x % BLOCKS]);
-    UNROLL for (int block = 0; block < BLOCKS; ++block) scales[block] = __shfl_sync(0xFFFFFFFF, own, block, 4);
+    const u32 block = threadIdx.x % 4 * BLOCKS / 4;
+    const u32 own = Scales::template from_stored<T>(upper[block], lower[block]);
+    UNROLL for (int each = 0; each < BLOCKS; ++each) {
+      scales[each] = REORDERS ? own : __shfl_sync(0xFFFFFFFF, own, each * 4 / BLOCKS, 4);
+    }
   }
   __device__ void decode(int step, u32 (&pairs)[4]) const {
     codes.template decode<T>(step, pairs);
