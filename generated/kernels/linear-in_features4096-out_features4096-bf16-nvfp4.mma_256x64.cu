@@ -486,6 +486,8 @@ struct Tile {
   int first_panel;
   // Which of several unrelated products it belongs to.
   int job;
+  // Whether it has all the rows that its weights multiply.
+  bool is_alone;
 };
 
 // Copies 16 bytes into shared memory, of which only the first `live` exist and the rest are zeros.
@@ -619,6 +621,7 @@ struct Scheduler {
     tile = {0, 0, 0, 0, int(number % across * TEAMS * DEPTH), int(number / across % JOBS)};
     tile.first_row = down * TOKENS;
     tile.rows = min(args.tokens - i64(down) * TOKENS, i64(TOKENS));
+    tile.is_alone = args.tokens <= TOKENS;
     return i64(down) * TOKENS < args.tokens;
   }
 };

@@ -545,6 +545,8 @@ struct Tile {
   int first_panel;
   // Which of several unrelated products it belongs to.
   int job;
+  // Whether it has all the rows that its weights multiply.
+  bool is_alone;
 };
 
 // Numbers the groups' tiles of TOKENS rows in group order, and finds them on the device.
@@ -581,6 +583,7 @@ struct GroupWalk {
           tile.rows = min(own[i].rows - int(within * TOKENS), TOKENS);
           tile.matrix = own[i].matrix;
           tile.group = first + i;
+          tile.is_alone = tiles[i] == 1;
         }
         within -= tiles[i];
       }
@@ -589,6 +592,7 @@ struct GroupWalk {
       tile.rows = __shfl_sync(0xFFFFFFFF, tile.rows, holder);
       tile.matrix = __shfl_sync(0xFFFFFFFF, tile.matrix, holder);
       tile.group = __shfl_sync(0xFFFFFFFF, tile.group, holder);
+      tile.is_alone = __shfl_sync(0xFFFFFFFF, int(tile.is_alone), holder);
       return true;
     }
     return false;

@@ -214,11 +214,10 @@ __device__ inline unsigned long long evict_first() {
 }
 
 // Addresses and `bytes` are multiples of 16. The bytes count toward `barrier`.
-template <bool ONCE>
 __device__ inline void copy_bulk(void* target, const void* source, int bytes,
-                                 unsigned long long* barrier) {
+                                 unsigned long long* barrier, bool once) {
   const unsigned to = shared_address(target), count = shared_address(barrier);
-  if constexpr (ONCE) {
+  if (once) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1], %2, [%3], %4;"
                  :: "r"(to), "l"(source), "r"(bytes), "r"(count), "l"(evict_first()) : "memory");
@@ -230,11 +229,10 @@ __device__ inline void copy_bulk(void* target, const void* source, int bytes,
 }
 
 // Copies the map's box, swizzled, with zeros for what is outside the tensor. All its bytes count.
-template <bool ONCE>
 __device__ inline void copy_box(void* target, const TensorMap* map, int matrix, int row, int byte,
-                                unsigned long long* barrier) {
+                                unsigned long long* barrier, bool once) {
   const unsigned to = shared_address(target), count = shared_address(barrier);
-  if constexpr (ONCE) {
+  if (once) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  :: "r"(to), "l"(map), "r"(byte), "r"(row), "r"(matrix), "r"(count),
@@ -628,6 +626,8 @@ struct Tile {
   int first_panel;
   // Which of several unrelated products it belongs to.
   int job;
+  // Whether it has all the rows that its weights multiply.
+  bool is_alone;
 };
 
 // Numbers the groups' tiles of TOKENS rows in group order, and finds them on the device.
@@ -664,6 +664,7 @@ struct GroupWalk {
           tile.rows = min(own[i].rows - int(within * TOKENS), TOKENS);
           tile.matrix = own[i].matrix;
           tile.group = first + i;
+          tile.is_alone = tiles[i] == 1;
         }
         within -= tiles[i];
       }
@@ -672,6 +673,7 @@ struct GroupWalk {
       tile.rows = __shfl_sync(0xFFFFFFFF, tile.rows, holder);
       tile.matrix = __shfl_sync(0xFFFFFFFF, tile.matrix, holder);
       tile.group = __shfl_sync(0xFFFFFFFF, tile.group, holder);
+      tile.is_alone = __shfl_sync(0xFFFFFFFF, int(tile.is_alone), holder);
       return true;
     }
     return false;
@@ -1122,10 +1124,10 @@ __device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* sh
 
 // One thread starts the bulk copies. What TMA cannot fetch takes a whole warpgroup.
 constexpr bool ALL_COPY = COPY_THREADS > 32;
+// x comes in boxes of so many rows. One past its end takes TMA ten cycles, far more than a real one.
+constexpr int BOX_ROWS = 8;
 // Whether the kernel before has no say in the tiles, so that one can be found while it runs.
 constexpr bool EARLY = false;
-// With so few tokens, no other tile is likely to want the same weights.
-constexpr bool READS_ONCE = TOKENS <= 96;
 
 // The ring of stages, and one thread's place in it. `filled` ends a phase when a stage's copies
 // have landed, and `freed` when every multiplying thread has finished with it. A tile travels with
@@ -1158,27 +1160,32 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
   // A box is copied whole, even where K ends inside it.
   constexpr int BOX_UNITS = Stage<Pass>::SHARED_ROW;
   constexpr int WEIGHT_BYTES = Stage<Pass>::PANELS * (Unit::CODE_BYTES + Unit::PACKED * Unit::SCALE_BYTES);
+  const int rows = Pass::GATHERS ? 0 : (tile.rows + BOX_ROWS - 1) / BOX_ROWS * BOX_ROWS;
   barrier_arrive_expecting(filled, (units + BOX_UNITS - 1) / BOX_UNITS * BOX_UNITS * WEIGHT_BYTES +
-                                       (Pass::GATHERS ? 0 : units * TOKENS * 128));
+                                       units * rows * 128);
   UNROLL for (int panel = 0; panel < stage.PANELS; ++panel) {
     const int slot = panel % Pass::OWN_SLOTS, source = stage.source(args, tile, panel);
     if constexpr (Unit::PACKED) {
       const u8* codes = Pass::codes(args, slot).row(tile.matrix, source);
       const u8* scales = Pass::scales(args, slot).row(tile.matrix, source);
-      copy_bulk<READS_ONCE>(stage.codes(panel, 0), codes + first_unit * Unit::CODE_BYTES,
-                            units * Unit::CODE_BYTES, filled);
-      copy_bulk<READS_ONCE>(stage.scales(panel), scales + first_unit * Unit::SCALE_BYTES,
-                            units * Unit::SCALE_BYTES, filled);
+      copy_bulk(stage.codes(panel, 0), codes + first_unit * Unit::CODE_BYTES,
+                units * Unit::CODE_BYTES, filled, tile.is_alone);
+      copy_bulk(stage.scales(panel), scales + first_unit * Unit::SCALE_BYTES,
+                units * Unit::SCALE_BYTES, filled, tile.is_alone);
     } else {
       for (int unit = 0; unit < units; unit += BOX_UNITS) {
-        copy_box<READS_ONCE>(stage.codes(panel, unit), &Pass::codes(args, slot), tile.matrix,
-                             source * 64, (first_unit + unit) * Unit::ROW_BYTES, filled);
+        copy_box(stage.codes(panel, unit), &Pass::codes(args, slot), tile.matrix, source * 64,
+                 (first_unit + unit) * Unit::ROW_BYTES, filled, tile.is_alone);
       }
     }
   }
   if constexpr (!Pass::GATHERS) {
     for (int unit = 0; unit < units; ++unit) {
-      copy_box<false>(stage.x(unit), Pass::x_map(args), 0, tile.first_row, (first_unit + unit) * 128, filled);
+      UNROLL for (int row = 0; row < TOKENS; row += BOX_ROWS) {
+        if (row > 0 && row >= tile.rows) break;
+        copy_box(stage.x(unit) + row * 128, Pass::x_map(args), 0, tile.first_row + row,
+                 (first_unit + unit) * 128, filled, false);
+      }
     }
   }
 }

@@ -229,7 +229,7 @@ class _Writer:
             "length": own.length,
             "first_product": first_product,
             "gathers": own.gathers,
-            "x_map": self._map(x, self._tiling.tokens, 2 * PANEL) if by_map else None,
+            "x_map": self._map(x, self._tiling.box_rows, 2 * PANEL) if by_map else None,
             "x_row": None if by_map else self._callbacks.x_row(x),
             "products": len(products),
             "parts": {

@@ -5,16 +5,15 @@ The figures are of an H200. Other GPUs get the portable tilings, which nothing w
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from mirgen.language.dims import Term, join
+from mirgen.language.dims import Term, ceil_divide, join
 from mirgen.language.graph import RowLaunch
+from mirgen.schedule.product_costs import MULTIPROCESSORS, dense_cycles, group_cost, weight_kind
 from mirgen.schedule.tiling import PANEL, Problem, Tiling
 
-_MULTIPROCESSORS = 132
 _HOPPER_SHARED = 228 * 1024
 # What every target gives a block.
 _PORTABLE_SHARED = 99 * 1024
@@ -22,13 +21,25 @@ _PORTABLE_SHARED = 99 * 1024
 _SHARED_OVERHEAD = 2048
 _MAX_STAGES = 8
 
-# Cycles to decode 64 x 16 weights, which is the least that multiplying them can take.
-_DECODE_CYCLES = 32
-_L2_BYTES_PER_CYCLE = 40
-# Cycles to start a tile, and to store each 1,024 of its results.
-_START_CYCLES = 2000
-_STORE_CYCLES = 130
-_DENSE_ROWS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 16384)
+# Tokens, teams, split and units. Which is best depends mostly on how full the last wave is.
+_DENSE_SHAPES = (
+    *((tokens, 1, 2, 4) for tokens in (8, 16, 32)),
+    *((tokens, 1, 2, 2) for tokens in (64, 128)),
+    *((64, teams, 1, 4) for teams in (2, 3)),
+    *((tokens, 2, 1, 2) for tokens in (96, 128, 192, 256)),
+    (128, 3, 1, 2),
+)
+# The row counts at which one rule may give way to the next. The last stands for all beyond.
+_DENSE_ROWS = (
+    *(8, 16, 32, 48, 64, 96),
+    *range(128, 512, 64),
+    *range(512, 2048, 128),
+    *range(2048, 4097, 512),
+    *(6144, 8192, 2**20),
+)
+_GROUP_ROWS = range(56, 425, 8)
+# Each tiling is a kernel to compile, so it must save more than this somewhere.
+_WORTHWHILE = 1.06
 
 
 @attrs.frozen
@@ -48,16 +59,16 @@ def choose_products(problem: Problem, launch: RowLaunch) -> list[Rule]:
     if not all(one.is_whole_pieces for one in problem.passes):
         return [fallback]
     # Scaling each block's sum would stall wgmma.
-    has_wgmma = not any(one.scales_sums for one in problem.passes)
+    has_hopper = not any(one.scales_sums for one in problem.passes)
     if launch.schedule.tile or launch.schedule.stages:
-        return [*_requested(problem, launch, has_wgmma), fallback]
-    others = False if has_wgmma else None
+        return [*_requested(problem, launch, has_hopper), fallback]
+    others = False if has_hopper else None
     portable = [
         _up_to(problem, 12, fit(problem, False, 16, split=2, units=2, blocks=2), others),
         Rule(fit(problem, False, 64, teams=2, slots=2), 0, others, "many rows"),
     ]
     hopper = _dense(problem) if problem.groups is None else _grouped(problem)
-    return [*(hopper if has_wgmma else ()), *portable, fallback]
+    return [*(hopper if has_hopper else ()), *portable, fallback]
 
 
 def _up_to(problem: Problem, rows: int, tiling: Tiling, hopper: bool | None = True) -> Rule:
@@ -68,67 +79,86 @@ def _up_to(problem: Problem, rows: int, tiling: Tiling, hopper: bool | None = Tr
 
 def _grouped(problem: Problem) -> Iterator[Rule]:
     """A group that spills into a second tile is decoded twice, so tiles leave room to spare."""
-    assert problem.groups is not None
-    few = join("-", join("//", problem.groups, 4), problem.rows)
-    paired = problem.products > 1
-    thin = fit(problem, True, 8, split=1 + paired, units=2 if paired else 4, blocks=3 - paired)
-    yield Rule(thin, few, True, "few groups have rows, so thin tiles spread them over the GPU")
-    if all(one.bits == 16 for one in problem.passes):
+    yield from _few_groups(problem)
+    if weight_kind(problem) == "plain":
         # With nothing to decode, spare tokens cost next to nothing.
-        yield _up_to(problem, 4, fit(problem, True, 16, slots=2, blocks=2))
-        yield _up_to(problem, 40, fit(problem, True, 64, slots=2, blocks=2))
+        yield _up_to(problem, 8, fit(problem, True, 16, slots=2, units=2, blocks=2))
     else:
-        yield _up_to(problem, 3, fit(problem, True, 8, slots=2, units=4, blocks=2))
-        yield _up_to(problem, 20, fit(problem, True, 32, slots=2, units=4, blocks=2))
-        yield _up_to(problem, 44, fit(problem, True, 64, teams=3, slots=2, units=2))
-    yield _up_to(problem, 80, fit(problem, True, 96, teams=2, slots=2, units=2))
-    yield Rule(fit(problem, True, 128, teams=2, slots=2, units=2), 0, True, "many rows a group")
+        for rows, tokens in ((5, 8), (26, 32), (52, 64)):
+            yield _up_to(problem, rows, fit(problem, True, tokens, slots=2, units=4, blocks=2))
+    wide = [fit(problem, True, tokens, teams=2, slots=2, units=2) for tokens in (96, 128, 144)]
+    best = _cheapest(wide, _GROUP_ROWS, lambda one, rows: group_cost(problem, one, rows))
+    # With more rows still the last tile matters little, and this one keeps the most stages.
+    yield from _ranges(problem, [*_GROUP_ROWS, 0], [*best, wide[1]])
+
+
+def _few_groups(problem: Problem) -> Iterator[Rule]:
+    """Each row may then be a group, and what counts is to keep every multiprocessor busy."""
+    assert problem.groups is not None
+    is_paired = problem.products > 1
+    if weight_kind(problem) == "plain":
+        first = fit(problem, True, 8, slots=2, units=2, blocks=2)
+    else:
+        first = fit(problem, True, 8, split=2, units=2, blocks=2)
+    across = join("*", ceil_divide(problem.columns, PANEL * first.depth), problem.jobs)
+    room = 2 * MULTIPROCESSORS // (first.depth * problem.products)
+    limit = join("-", room, join("*", problem.rows, across))
+    yield Rule(first, limit, True, "so few rows that all their tiles run at once")
+    if not is_paired:
+        limit = join("-", join("//", problem.groups, 2), problem.rows)
+        thin = fit(problem, True, 8, units=4, blocks=3)
+        yield Rule(thin, limit, True, "few groups have rows, so thin tiles spread them evenly")
 
 
 def _dense(problem: Problem) -> Iterator[Rule]:
     tilings = [
-        fit(problem, True, 16, split=4 // problem.products, units=2),
-        fit(problem, True, 64, split=2, units=2),
-        fit(problem, True, 128, teams=2, units=2),
+        fit(problem, True, tokens, teams=teams, split=split, units=units)
+        for tokens, teams, split, units in _DENSE_SHAPES
+        # More sums would not fit in registers.
+        if problem.products * tokens <= (128 if teams > 2 else 256)
     ]
-    if problem.products == 1:
-        tilings.append(fit(problem, True, 256, teams=2))
-    else:
-        tilings.append(fit(problem, True, 128, teams=2, slots=2, units=2))
-    best = [min(tilings, key=lambda one: _cycles(problem, one, rows)) for rows in _DENSE_ROWS]
-    for rows, tiling, following in zip(_DENSE_ROWS, best, best[1:], strict=False):
+    best = _cheapest(tilings, _DENSE_ROWS, lambda one, rows: dense_cycles(problem, one, rows))
+    return _ranges(problem, _DENSE_ROWS, best)
+
+
+def _cheapest(
+    tilings: Sequence[Tiling], counts: Sequence[int], cost: Callable[[Tiling, int], float]
+) -> list[Tiling]:
+    """A tiling for each row count, out of as few as serve."""
+    costs = {one: [cost(one, rows) for rows in counts] for one in tilings}
+    least = [*map(min, zip(*costs.values(), strict=True))]
+
+    def loss_without(dropped: Tiling) -> float:
+        rest = zip(*(own for one, own in costs.items() if one is not dropped), strict=True)
+        losses = [min(own) / best for own, best in zip(rest, least, strict=True)]
+        # The fewest rows and the most are so common that any loss there is too much.
+        return max(losses) if losses[0] == losses[-1] == 1 else _WORTHWHILE
+
+    while len(costs) > 1 and loss_without(spare := min(costs, key=loss_without)) < _WORTHWHILE:
+        del costs[spare]
+    return [min(costs, key=lambda one: costs[one][place]) for place in range(len(counts))]
+
+
+def _ranges(problem: Problem, counts: Sequence[int], best: Sequence[Tiling]) -> Iterator[Rule]:
+    for rows, tiling, following in zip(counts, best, best[1:], strict=False):
         if tiling != following:
             yield _up_to(problem, rows, tiling)
     yield Rule(best[-1], 0, True, "many rows")
 
 
-def _cycles(problem: Problem, tiling: Tiling, rows: int) -> float:
-    """Waves of tiles, each bound by decoding, the tensor cores or L2."""
-    columns = problem.columns if isinstance(problem.columns, int) else 4096
-    panels = tiling.teams * tiling.depth
-    tiles = math.ceil(rows / tiling.tokens) * math.ceil(columns / (PANEL * panels)) * problem.jobs
-    steps = panels * sum(one.products * one.length / 16 for one in problem.passes) / problem.jobs
-    # The tensor cores take half a cycle a token, and hide all but a little of the decoding.
-    multiply = max(_DECODE_CYCLES, tiling.tokens / 2 + _DECODE_CYCLES / 4)
-    fetched = 32 * tiling.tokens / (panels * problem.products) + problem.passes[0].panel_bytes(4) / 16
-    step = max(multiply, fetched / _L2_BYTES_PER_CYCLE)
-    store = _STORE_CYCLES * panels * PANEL * min(rows, tiling.tokens) / 1024
-    return math.ceil(tiles / _MULTIPROCESSORS) * (steps * step + _START_CYCLES + store)
-
-
-def _requested(problem: Problem, launch: RowLaunch, has_wgmma: bool) -> Iterator[Rule]:
+def _requested(problem: Problem, launch: RowLaunch, has_hopper: bool) -> Iterator[Rule]:
     asked, refuse = launch.schedule, launch.declaration.location.error
     tokens, columns = asked.tile or (64, 2 * PANEL)
     teams = min(2, columns // PANEL)
     slots = columns // PANEL // teams * problem.products
-    for wgmma in (True, False) if has_wgmma else (False,):
-        tiling = fit(problem, wgmma, tokens, teams=teams, slots=slots)
+    for hopper in (True, False) if has_hopper else (False,):
+        tiling = fit(problem, hopper, tokens, teams=teams, slots=slots)
         if slots > 2:
             raise refuse(f"impossible schedule: two products of {columns} columns do not fit")
         if (asked.stages or 2) > tiling.stages:
             raise refuse(f"impossible schedule: on some GPUs only {tiling.stages} stages fit")
         tiling = attrs.evolve(tiling, stages=asked.stages or tiling.stages)
-        yield Rule(tiling, 0, wgmma if has_wgmma else None, "as the spec asks")
+        yield Rule(tiling, 0, hopper if has_hopper else None, "as the spec asks")
 
 
 def fit(

@@ -24,7 +24,7 @@ _MAX_REGISTERS = 255
 _WORKING_REGISTERS = 32
 _MAX_WARPGROUPS = 4
 _ALLOWED = {
-    "tokens": (8, 16, 32, 48, 64, 96, 128, 144, 192, 256),
+    "tokens": (8, 16, 32, 48, 64, 80, 96, 128, 144, 192, 256),
     "teams": (1, 2, 3),
     "slots": (1, 2),
     "split": (1, 2, 4),
@@ -34,17 +34,19 @@ _ALLOWED = {
 
 # By tokens: (teams, slots, split, units, blocks). More units won wherever they fit, and `fit`
 # takes away those that do not.
+_FEW_TOKENS = [(1, 1, 1, 4, 3), (1, 2, 1, 4, 2), (1, 1, 2, 4, 1), (1, 1, 2, 2, 2), (1, 1, 4, 4, 1)]
 _HOPPER_SHAPES = {
-    8: [(1, 1, 1, 4, 3), (1, 2, 1, 4, 2), (1, 1, 2, 4, 2), (1, 1, 2, 2, 2), (1, 1, 4, 4, 1)],
-    16: [(1, 1, 1, 4, 3), (1, 2, 1, 4, 2), (1, 1, 2, 4, 2), (1, 1, 2, 4, 1), (1, 1, 4, 2, 1)],
-    32: [(1, 1, 1, 4, 2), (1, 2, 1, 4, 2), (1, 1, 2, 4, 1), (1, 1, 4, 2, 1), (3, 2, 1, 2, 1)],
-    48: [(3, 2, 1, 2, 1), (1, 2, 1, 2, 2)],
-    64: [(3, 2, 1, 2, 1), (2, 2, 1, 2, 1), (2, 1, 1, 4, 1), (1, 1, 2, 2, 1), (1, 2, 1, 2, 2)],
-    96: [(2, 2, 1, 2, 1), (2, 1, 1, 2, 1), (3, 1, 1, 2, 1)],
+    8: [*_FEW_TOKENS, (1, 2, 1, 4, 3)],
+    16: [*_FEW_TOKENS, (1, 2, 2, 4, 1)],
+    32: [(1, 2, 1, 4, 2), (1, 1, 2, 4, 1), (1, 1, 4, 2, 1), (2, 1, 2, 2, 1)],
+    48: [(1, 2, 1, 4, 2)],
+    64: [(1, 2, 1, 4, 2), (2, 2, 1, 2, 1), (2, 1, 1, 4, 1), (3, 1, 1, 4, 1), (1, 1, 2, 2, 1)],
+    80: [(2, 2, 1, 2, 1)],
+    96: [(2, 2, 1, 2, 1), (2, 1, 1, 2, 1)],
     128: [(2, 2, 1, 2, 1), (2, 1, 1, 2, 1), (3, 1, 1, 2, 1), (1, 1, 2, 2, 1)],
     144: [(2, 2, 1, 2, 1)],
     192: [(2, 1, 1, 2, 1)],
-    256: [(2, 1, 1, 1, 1)],
+    256: [(2, 1, 1, 2, 1)],
 }
 _PORTABLE_SHAPES = {
     8: [(1, 1, 2, 2, 2), (1, 1, 4, 2, 1), (1, 2, 1, 4, 2)],
@@ -110,7 +112,7 @@ def product_requests(problem: Problem, capability: int, rows: float) -> list[Req
     """Those worth timing at so many rows, or rows a group. No two give the same tiling."""
     if problem.groups is None:
         # Small tiles may win by filling the GPU.
-        fewest, most = rows / 4, 2 * rows
+        fewest, most = rows / 8, 2 * rows
     else:
         # Groups are uneven, and one that spills into a second tile is decoded twice.
         fewest, most = rows / 2, 2 * (rows + 2 * math.sqrt(rows))

@@ -96,7 +96,14 @@ class Tiling:
         """For a copying thread and a multiplying one, where an even share would be too few."""
         shares = {(2, 1): (72, 216), (3, 1): (56, 152), (1, 2): (56, 200)}
         key = (self.teams * self.split, self.blocks_per_sm)
-        return shares.get(key) if self.hopper and self.tokens > 32 else None
+        return shares.get(key) if self.hopper and self.tokens >= 32 else None
+
+    @property
+    def box_rows(self) -> int:
+        """The rows of x in one TMA copy. A tile that is not full should take few spare ones."""
+        quarter = max(16, self.tokens / 4)
+        fitting = (rows for rows in range(8, self.tokens, 8) if self.tokens % rows == 0)
+        return next((rows for rows in fitting if rows >= quarter), self.tokens)
 
     def copy_threads(self, problem: Problem) -> int:
         if not self.hopper:

@@ -47,11 +47,10 @@ __device__ inline unsigned long long evict_first() {
 }
 
 // Addresses and `bytes` are multiples of 16. The bytes count toward `barrier`.
-template <bool ONCE>
 __device__ inline void copy_bulk(void* target, const void* source, int bytes,
-                                 unsigned long long* barrier) {
+                                 unsigned long long* barrier, bool once) {
   const unsigned to = shared_address(target), count = shared_address(barrier);
-  if constexpr (ONCE) {
+  if (once) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1], %2, [%3], %4;"
                  :: "r"(to), "l"(source), "r"(bytes), "r"(count), "l"(evict_first()) : "memory");
@@ -63,11 +62,10 @@ __device__ inline void copy_bulk(void* target, const void* source, int bytes,
 }
 
 // Copies the map's box, swizzled, with zeros for what is outside the tensor. All its bytes count.
-template <bool ONCE>
 __device__ inline void copy_box(void* target, const TensorMap* map, int matrix, int row, int byte,
-                                unsigned long long* barrier) {
+                                unsigned long long* barrier, bool once) {
   const unsigned to = shared_address(target), count = shared_address(barrier);
-  if constexpr (ONCE) {
+  if (once) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  :: "r"(to), "l"(map), "r"(byte), "r"(row), "r"(matrix), "r"(count),

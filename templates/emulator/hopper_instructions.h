@@ -27,14 +27,13 @@ inline void barrier_wait(unsigned long long* barrier, unsigned parity,
   mirgen_emulator::wait_for_phase(barrier, parity, line);
 }
 
-template <bool ONCE = false>
-inline void copy_bulk(void* target, const void* source, int bytes, unsigned long long* barrier) {
+inline void copy_bulk(void* target, const void* source, int bytes, unsigned long long* barrier,
+                      bool = false) {
   mirgen_emulator::start_bulk_copy(target, source, bytes, barrier);
 }
 
-template <bool ONCE = false>
 inline void copy_box(void* target, const TensorMap* map, int matrix, int row, int byte,
-                     unsigned long long* barrier) {
+                     unsigned long long* barrier, bool = false) {
   mirgen_emulator::start_box_copy(target, map, matrix, row, byte, barrier);
 }
 

@@ -1,0 +1,60 @@
+"""Estimates what a Hopper tiling takes. The constants are fitted to timings on an H200."""
+
+from __future__ import annotations
+
+import math
+
+from mirgen.schedule.tiling import PANEL, Problem, Tiling
+
+MULTIPROCESSORS = 132
+
+# In cycles.
+_LAUNCH = 4800
+_STORE_PER_TOKEN = 14
+# In bytes a cycle for one multiprocessor: alone, with all reading L2, and with all reading DRAM.
+_ALONE, _L2, _DRAM = 69, 46, 18
+# The tokens that cost a grouped tile as much as fetching and decoding its weights does.
+_TILE_OVERHEAD = {"packed": 22, "stored": 32, "plain": 128}
+
+
+def weight_kind(problem: Problem) -> str:
+    own = problem.passes[0]
+    return "plain" if own.bits == 16 else "packed" if own.packed else "stored"
+
+
+def _step_cycles(kind: str, tiling: Tiling) -> float:
+    """To decode and multiply 64 x 16 weights. The two overlap only in a wide product."""
+    tokens = tiling.tokens
+    if not tiling.uses_wgmma:
+        return {"packed": 26, "stored": 33, "plain": 0}[kind] + 0.65 * tokens
+    # The tensor cores take half a cycle a token, and only the widest tile keeps them always busy.
+    products = tokens / 2 + (256 - tokens) / 14
+    if kind == "plain":
+        return products
+    return max(31 + 0.3 * tokens, products) + (16 if kind == "stored" else 0)
+
+
+def dense_cycles(problem: Problem, tiling: Tiling, rows: int) -> float:
+    """Waves of tiles, against the time that their bytes take."""
+    columns = problem.columns if isinstance(problem.columns, int) else 4096
+    panels, tokens = tiling.teams * tiling.depth, tiling.tokens
+    across = math.ceil(columns / (PANEL * panels)) * problem.jobs
+    tiles = math.ceil(rows / tokens) * across
+    steps = panels * sum(one.products * one.length / 16 for one in problem.passes) / problem.jobs
+    weight_bytes = problem.passes[0].panel_bytes(4) / 16
+    fetched = weight_bytes + 32 * tokens / (panels * problem.products)
+    step = max(_step_cycles(weight_kind(problem), tiling), fetched / _ALONE)
+    tile = steps * step + _STORE_PER_TOKEN * panels * min(rows, tokens)
+    busy = math.ceil(tiles / MULTIPROCESSORS) * tile
+    from_dram, from_l2 = across * weight_bytes / _DRAM, tiles * fetched / _L2
+    memory = steps * math.hypot(from_dram, from_l2) / MULTIPROCESSORS
+    # Where the two are close, neither hides the other entirely.
+    return float(_LAUNCH + (busy**4 + memory**4) ** 0.25)
+
+
+def group_cost(problem: Problem, tiling: Tiling, average: int) -> float:
+    """In tokens, when rows fall into groups at random: the tiles that a group is likely to need."""
+    spread = math.sqrt(2 * average)
+    ends = range(0, 2 * average, tiling.tokens)
+    tiles = sum(math.erfc((end + 0.5 - average) / spread) / 2 for end in ends)
+    return tiles * (tiling.tokens + _TILE_OVERHEAD[weight_kind(problem)])
