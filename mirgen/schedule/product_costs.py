@@ -12,7 +12,7 @@ MULTIPROCESSORS = 132
 _LAUNCH = 4800
 _STORE_PER_TOKEN = 14
 # In bytes a cycle for one multiprocessor: alone, with all reading L2, and with all reading DRAM.
-_ALONE, _L2, _DRAM = 69, 46, 18
+_ALONE, _L2, _DRAM = 69, 58, 18
 # The tokens that cost a grouped tile as much as fetching and decoding its weights does.
 _TILE_OVERHEAD = {"packed": 22, "stored": 32, "plain": 128}
 
