@@ -276,11 +276,18 @@ __device__ inline i64 tiled_offset(i64 row, u32 column, i64 tiles_per_row) {
 struct ScaleLayout {
   i64 rows_per_matrix, matrix_stride, row_stride, column_stride, tiles_per_row;
 
-  __device__ i64 offset(i64 row, u32 column) const {
+  // Where the matrix that holds `row` starts. `row` then counts from there.
+  __device__ i64 find_matrix(i64& row) const {
     const i64 matrix = rows_per_matrix ? row / rows_per_matrix : 0;
     row -= matrix * rows_per_matrix;
-    return matrix * matrix_stride + (tiles_per_row ? tiled_offset(row, column, tiles_per_row)
-                                                   : row * row_stride + column * column_stride);
+    return matrix * matrix_stride;
+  }
+  __device__ i64 in_matrix(i64 row, u32 column) const {
+    return tiles_per_row ? tiled_offset(row, column, tiles_per_row) : row * row_stride + column * column_stride;
+  }
+  __device__ i64 offset(i64 row, u32 column) const {
+    const i64 start = find_matrix(row);
+    return start + in_matrix(row, column);
   }
   __device__ int column_step() const { return tiles_per_row ? 1 : column_stride; }
   __device__ int in_row(u32 column) const {

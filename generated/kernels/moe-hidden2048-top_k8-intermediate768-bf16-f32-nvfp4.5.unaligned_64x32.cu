@@ -342,11 +342,18 @@ __device__ inline i64 tiled_offset(i64 row, u32 column, i64 tiles_per_row) {
 struct ScaleLayout {
   i64 rows_per_matrix, matrix_stride, row_stride, column_stride, tiles_per_row;
 
-  __device__ i64 offset(i64 row, u32 column) const {
+  // Where the matrix that holds `row` starts. `row` then counts from there.
+  __device__ i64 find_matrix(i64& row) const {
     const i64 matrix = rows_per_matrix ? row / rows_per_matrix : 0;
     row -= matrix * rows_per_matrix;
-    return matrix * matrix_stride + (tiles_per_row ? tiled_offset(row, column, tiles_per_row)
-                                                   : row * row_stride + column * column_stride);
+    return matrix * matrix_stride;
+  }
+  __device__ i64 in_matrix(i64 row, u32 column) const {
+    return tiles_per_row ? tiled_offset(row, column, tiles_per_row) : row * row_stride + column * column_stride;
+  }
+  __device__ i64 offset(i64 row, u32 column) const {
+    const i64 start = find_matrix(row);
+    return start + in_matrix(row, column);
   }
   __device__ int column_step() const { return tiles_per_row ? 1 : column_stride; }
   __device__ int in_row(u32 column) const {
@@ -503,8 +510,8 @@ struct Tile {
   int first_panel;
   // Which of several unrelated products it belongs to.
   int job;
-  // Whether it has all the rows that its weights multiply.
-  bool is_alone;
+  // Whether its weights should pass through L2 and not stay, as when no other tile needs them.
+  bool streams;
 };
 
 // Numbers the groups' tiles of TOKENS rows in group order, and finds them on the device.
@@ -541,7 +548,7 @@ struct GroupWalk {
           tile.rows = min(own[i].rows - int(within * TOKENS), TOKENS);
           tile.matrix = own[i].matrix;
           tile.group = first + i;
-          tile.is_alone = tiles[i] == 1;
+          tile.streams = tiles[i] == 1;
         }
         within -= tiles[i];
       }
@@ -550,7 +557,7 @@ struct GroupWalk {
       tile.rows = __shfl_sync(0xFFFFFFFF, tile.rows, holder);
       tile.matrix = __shfl_sync(0xFFFFFFFF, tile.matrix, holder);
       tile.group = __shfl_sync(0xFFFFFFFF, tile.group, holder);
-      tile.is_alone = __shfl_sync(0xFFFFFFFF, int(tile.is_alone), holder);
+      tile.streams = __shfl_sync(0xFFFFFFFF, int(tile.streams), holder);
       return true;
     }
     return false;
@@ -687,6 +694,7 @@ struct Arguments {
 };
 
 __device__ inline int columns(const Arguments& args) { return 2048; }
+__device__ inline int tile_rows(const Arguments& args) { return 32; }
 
 __device__ inline Group group_at(const Arguments& args, int group) {
   const int* sort_chunks_offsets_row =
@@ -713,7 +721,10 @@ struct Scheduler {
     const u32 across = (columns(args) + 64 * TEAMS * DEPTH - 1) / (64 * TEAMS * DEPTH);
     const u32 down = number / (across * JOBS);
     tile = {0, 0, 0, 0, int(number % across * TEAMS * DEPTH), int(number / across % JOBS)};
-    return walk.find(down, args.experts, [&](int group) { return group_at(args, group); }, tile);
+    const bool found = walk.find(down, args.experts, [&](int group) { return group_at(args, group); }, tile);
+    // Where groups are small on average, keeping a few large ones' weights costs more than it saves.
+    tile.streams |= 4 * (8 * args.tokens) <= TOKENS * args.experts;
+    return found;
   }
 };
 
@@ -774,11 +785,22 @@ struct Stage {
     const int own = tile.first_panel + panel / Pass::OWN_SLOTS * DEPTH + panel % DEPTH;
     return min(own, (columns(args) - 1) / 64);
   }
-  // In global memory, the scales as stored of one of a panel's rows.
-  __device__ static const u8* scale_row(const Arguments& args, const Tile& tile, int panel, int row) {
-    const int slot = panel % Pass::OWN_SLOTS, own = min(source(args, tile, panel) * 64 + row, columns(args) - 1);
-    return Pass::scales(args, slot) + Pass::layout(args, slot).offset(i64(tile.matrix) * columns(args) + own, 0);
+};
+
+// In global memory, the scales as stored of a tile's matrix in one slot.
+template <class Pass>
+struct MatrixScales {
+  const ScaleLayout& layout;
+  const u8* matrix;
+  i64 first_row;
+  int last_row;
+
+  __device__ MatrixScales(const Arguments& args, const Tile& tile, int slot)
+      : layout(Pass::layout(args, slot)), first_row(i64(tile.matrix) * columns(args)),
+        last_row(columns(args) - 1) {
+    matrix = Pass::scales(args, slot) + layout.find_matrix(first_row);
   }
+  __device__ const u8* row(int row) const { return matrix + layout.in_matrix(first_row + min(row, last_row), 0); }
 };
 
 // Copies a tile's scales into each stage, if they are as stored.
@@ -788,9 +810,12 @@ struct StageScales : Stage<Pass>::Scales {
 
   __device__ void locate(const Arguments& args, const Tile& tile) {
     if constexpr (Pass::Unit::STORED_SCALES) {
-      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-        this->open(panel, Pass::scales(args, panel % OWN), Pass::layout(args, panel % OWN),
-                   [&](int row) { return Stage<Pass>::scale_row(args, tile, panel, row); });
+      UNROLL for (int slot = 0; slot < OWN; ++slot) {
+        const MatrixScales<Pass> own(args, tile, slot);
+        UNROLL for (int panel = slot; panel < PANELS; panel += OWN) {
+          const int first = Stage<Pass>::source(args, tile, panel) * 64;
+          this->open(panel, Pass::scales(args, slot), own.layout, [&](int row) { return own.row(first + row); });
+        }
       }
     }
   }
@@ -820,10 +845,13 @@ struct UnitReader {
 
   __device__ UnitReader(const Arguments& args, const Tile& tile) {
     if constexpr (Unit::STORED_SCALES) {
-      UNROLL for (int j = 0; j < 2 * OWN; ++j) {
-        const int slot = j / 2, row = panel_row() + j % 2 * 8;
-        const u8* source = Stage<Pass>::scale_row(args, tile, team() * OWN + slot, row);
-        starts[slot][j % 2] = row * 4 * Scales::WORDS + Scales::lead(source);
+      UNROLL for (int slot = 0; slot < OWN; ++slot) {
+        const MatrixScales<Pass> own(args, tile, slot);
+        const int first = Stage<Pass>::source(args, tile, team() * OWN + slot) * 64;
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const int row = panel_row() + 8 * i;
+          starts[slot][i] = row * 4 * Scales::WORDS + Scales::lead(own.row(first + row));
+        }
       }
     }
   }

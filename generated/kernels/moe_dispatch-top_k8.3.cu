@@ -103,18 +103,21 @@ __device__ inline int rank_in_warp(int expert, u16* tally) {
   return before + lower_peers;
 }
 
-// `total` plus the values of the threads before this one. Adds every thread's value to `total`.
-__device__ inline int2 sum_before(int2 value, int2& total) {
-  __shared__ int2 partials[WARPS];
-  const int2 through = {running_sum(value.x), running_sum(value.y)};
-  if (threadIdx.x % 32 == 31) partials[threadIdx.x / 32] = through;
-  __syncthreads();
-  int2 before = {through.x - value.x, through.y - value.y};
-  UNROLL for (int warp = 0; warp < WARPS; ++warp) {
-    if (warp == threadIdx.x / 32) before = {before.x + total.x, before.y + total.y};
-    total = {total.x + partials[warp].x, total.y + partials[warp].y};
+// Replaces each value by its total plus the values of the threads before this one, and adds every
+// thread's value to that total.
+template <int N>
+__device__ inline void sum_before(int (&values)[N], int (&totals)[N]) {
+  __shared__ int partials[N][WARPS];
+  UNROLL for (int i = 0; i < N; ++i) {
+    const int through = running_sum(values[i]);
+    if (threadIdx.x % 32 == 31) partials[i][threadIdx.x / 32] = through;
+    values[i] = through - values[i];
   }
-  return before;
+  __syncthreads();
+  UNROLL for (int j = 0; j < N * WARPS; ++j) {
+    if (j % WARPS == threadIdx.x / 32) values[j / WARPS] += totals[j / WARPS];
+    totals[j / WARPS] += partials[j / WARPS][j % WARPS];
+  }
 }
 
 // An assignment's row is its expert's offset, plus that expert's assignments in earlier chunks,
@@ -176,11 +179,12 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
     i64 tokens,
     i64 chunks,
     i64 experts,
-#line 48
+#line 51
     int first_expert) {
   const int expert_count = experts, lane = threadIdx.x % 32;
-  int* starts = reinterpret_cast<int*>(dynamic_shared());
-  u16* tallies = reinterpret_cast<u16*>(starts + expert_count);
+  // For each expert: from a place in the sorted chunk to a row of the result.
+  int* shifts = reinterpret_cast<int*>(dynamic_shared());
+  u16* tallies = reinterpret_cast<u16*>(shifts + expert_count);
   u16* own_tally = tallies + threadIdx.x / 32 * expert_count;
 
   // The warps share a short chunk evenly, so that a few tokens take one turn.
@@ -206,48 +210,54 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
   }
   __syncthreads();
 
-  // Rows, and rows of scales.
-  int2 used = {0, 0};
+  enum { ROWS, SCALE_ROWS, IN_CHUNK };
+  int used[3] = {};
   for (int base = 0; base < expert_count; base += THREADS) {
     const int expert = base + threadIdx.x;
-    int count = 0, in_earlier_chunks = 0;
-    if (expert < expert_count) {
-      int by_warp[WARPS];
-      UNROLL for (int warp = 0; warp < WARPS; ++warp) {
-        by_warp[warp] = tallies[warp * expert_count + expert];
-      }
-      UNROLL for (int warp = 0; warp < WARPS; ++warp) {
-        tallies[warp * expert_count + expert] = count;
-        count += by_warp[warp];
-      }
-      // For a lone chunk, the kernels that write these did not run.
-      if (gridDim.x > 1) {
-        count = totals[expert * totals_stride0];
-        in_earlier_chunks = earlier[blockIdx.x * earlier_stride0 + expert * earlier_stride1];
-      }
+    int by_warp[WARPS] = {}, in_chunk = 0, in_earlier_chunks = 0;
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) {
+      if (expert < expert_count) by_warp[warp] = tallies[warp * expert_count + expert];
+      in_chunk += by_warp[warp];
     }
-    const int padded = (count + SCALE_TILE_ROWS - 1) / SCALE_TILE_ROWS * SCALE_TILE_ROWS;
-    const int2 offset = sum_before({count, padded}, used);
+    int count = in_chunk;
+    // For a lone chunk, the kernels that write these did not run.
+    if (expert < expert_count && gridDim.x > 1) {
+      count = totals[expert * totals_stride0];
+      in_earlier_chunks = earlier[blockIdx.x * earlier_stride0 + expert * earlier_stride1];
+    }
+    int before[3] = {count, (count + SCALE_TILE_ROWS - 1) / SCALE_TILE_ROWS * SCALE_TILE_ROWS, in_chunk};
+    sum_before(before, used);
     if (expert < expert_count) {
-      starts[expert] = offset.x + in_earlier_chunks;
+      shifts[expert] = before[ROWS] + in_earlier_chunks - before[IN_CHUNK];
+      UNROLL for (int warp = 0; warp < WARPS; ++warp) {
+        tallies[warp * expert_count + expert] = before[IN_CHUNK];
+        before[IN_CHUNK] += by_warp[warp];
+      }
       if (blockIdx.x == 0) {
         counts[expert] = count;
-        offsets[expert] = offset.x;
-        scale_offsets[expert] = offset.y;
+        offsets[expert] = before[ROWS];
+        scale_offsets[expert] = before[SCALE_ROWS];
       }
     }
     __syncthreads();
   }
 
+  // The chunk is sorted in shared memory first, since scattered stores would take most of the time.
+  __shared__ struct alignas(4) { u16 assignment, expert; } sorted[CHUNK];
   UNROLL for (int turn = 0; turn < MAX_TURNS; ++turn) {
-    const int a = first + 32 * turn, expert = chosen[turn];
-    if (a >= end) break;
-    if (expert != DROPPED) {
-      const int row = starts[expert] + own_tally[expert] + ranks[turn];
-      assignments[row] = a;
-      owners[row] = expert;
+    if (turn >= turns) break;
+    if (const int expert = chosen[turn]; expert != DROPPED) {
+      sorted[own_tally[expert] + ranks[turn]] = {u16(first + 32 * turn - chunk_start), u16(expert)};
+    }
+  }
+  __syncthreads();
+  for (int place = threadIdx.x; place < chunk_end - chunk_start; place += THREADS) {
+    if (place < used[IN_CHUNK]) {
+      const auto [assignment, expert] = sorted[place];
+      assignments[shifts[expert] + place] = chunk_start + assignment;
+      owners[shifts[expert] + place] = expert;
     }
     // Dropped ids leave as many rows unused at the end.
-    if (a >= used.x) assignments[a] = owners[a] = DROPPED;
+    if (const int row = chunk_start + place; row >= used[ROWS]) assignments[row] = owners[row] = DROPPED;
   }
 }

@@ -172,6 +172,15 @@ struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
+// True in one lane of the warp. Only under this test does ptxas know that a bulk copy has one
+// thread to start it, and leave out a loop over lanes.
+__device__ inline bool elect_one() {
+  unsigned elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
 // A phase of the barrier ends once it has had `arrivals` arrivals and all the bytes expected.
 __device__ inline void barrier_init(unsigned long long* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
@@ -449,11 +458,18 @@ __device__ inline i64 tiled_offset(i64 row, u32 column, i64 tiles_per_row) {
 struct ScaleLayout {
   i64 rows_per_matrix, matrix_stride, row_stride, column_stride, tiles_per_row;
 
-  __device__ i64 offset(i64 row, u32 column) const {
+  // Where the matrix that holds `row` starts. `row` then counts from there.
+  __device__ i64 find_matrix(i64& row) const {
     const i64 matrix = rows_per_matrix ? row / rows_per_matrix : 0;
     row -= matrix * rows_per_matrix;
-    return matrix * matrix_stride + (tiles_per_row ? tiled_offset(row, column, tiles_per_row)
-                                                   : row * row_stride + column * column_stride);
+    return matrix * matrix_stride;
+  }
+  __device__ i64 in_matrix(i64 row, u32 column) const {
+    return tiles_per_row ? tiled_offset(row, column, tiles_per_row) : row * row_stride + column * column_stride;
+  }
+  __device__ i64 offset(i64 row, u32 column) const {
+    const i64 start = find_matrix(row);
+    return start + in_matrix(row, column);
   }
   __device__ int column_step() const { return tiles_per_row ? 1 : column_stride; }
   __device__ int in_row(u32 column) const {
@@ -626,8 +642,8 @@ struct Tile {
   int first_panel;
   // Which of several unrelated products it belongs to.
   int job;
-  // Whether it has all the rows that its weights multiply.
-  bool is_alone;
+  // Whether its weights should pass through L2 and not stay, as when no other tile needs them.
+  bool streams;
 };
 
 // Numbers the groups' tiles of TOKENS rows in group order, and finds them on the device.
@@ -664,7 +680,7 @@ struct GroupWalk {
           tile.rows = min(own[i].rows - int(within * TOKENS), TOKENS);
           tile.matrix = own[i].matrix;
           tile.group = first + i;
-          tile.is_alone = tiles[i] == 1;
+          tile.streams = tiles[i] == 1;
         }
         within -= tiles[i];
       }
@@ -673,7 +689,7 @@ struct GroupWalk {
       tile.rows = __shfl_sync(0xFFFFFFFF, tile.rows, holder);
       tile.matrix = __shfl_sync(0xFFFFFFFF, tile.matrix, holder);
       tile.group = __shfl_sync(0xFFFFFFFF, tile.group, holder);
-      tile.is_alone = __shfl_sync(0xFFFFFFFF, int(tile.is_alone), holder);
+      tile.streams = __shfl_sync(0xFFFFFFFF, int(tile.streams), holder);
       return true;
     }
     return false;
@@ -818,6 +834,7 @@ struct Arguments {
 };
 
 __device__ inline int columns(const Arguments& args) { return 768; }
+__device__ inline int tile_rows(const Arguments& args) { return 8; }
 
 __device__ inline Group group_at(const Arguments& args, int group) {
   const i64 offsets = args.offsets[args.offsets_stride0.offset<ALIGNED>(group)];
@@ -839,7 +856,10 @@ struct Scheduler {
     const u32 across = (columns(args) + 64 * TEAMS * DEPTH - 1) / (64 * TEAMS * DEPTH);
     const u32 down = number / (across * JOBS);
     tile = {0, 0, 0, 0, int(number % across * TEAMS * DEPTH), int(number / across % JOBS)};
-    return walk.find(down, args.groups, [&](int group) { return group_at(args, group); }, tile);
+    const bool found = walk.find(down, args.groups, [&](int group) { return group_at(args, group); }, tile);
+    // Where groups are small on average, keeping a few large ones' weights costs more than it saves.
+    tile.streams |= 4 * args.capacity <= TOKENS * args.groups;
+    return found;
   }
 };
 
@@ -919,11 +939,22 @@ struct Stage {
     const int own = tile.first_panel + panel / Pass::OWN_SLOTS * DEPTH + panel % DEPTH;
     return min(own, (columns(args) - 1) / 64);
   }
-  // In global memory, the scales as stored of one of a panel's rows.
-  __device__ static const u8* scale_row(const Arguments& args, const Tile& tile, int panel, int row) {
-    const int slot = panel % Pass::OWN_SLOTS, own = min(source(args, tile, panel) * 64 + row, columns(args) - 1);
-    return Pass::scales(args, slot) + Pass::layout(args, slot).offset(i64(tile.matrix) * columns(args) + own, 0);
+};
+
+// In global memory, the scales as stored of a tile's matrix in one slot.
+template <class Pass>
+struct MatrixScales {
+  const ScaleLayout& layout;
+  const u8* matrix;
+  i64 first_row;
+  int last_row;
+
+  __device__ MatrixScales(const Arguments& args, const Tile& tile, int slot)
+      : layout(Pass::layout(args, slot)), first_row(i64(tile.matrix) * columns(args)),
+        last_row(columns(args) - 1) {
+    matrix = Pass::scales(args, slot) + layout.find_matrix(first_row);
   }
+  __device__ const u8* row(int row) const { return matrix + layout.in_matrix(first_row + min(row, last_row), 0); }
 };
 
 // Copies a tile's scales into each stage, if they are as stored.
@@ -933,9 +964,12 @@ struct StageScales : Stage<Pass>::Scales {
 
   __device__ void locate(const Arguments& args, const Tile& tile) {
     if constexpr (Pass::Unit::STORED_SCALES) {
-      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-        this->open(panel, Pass::scales(args, panel % OWN), Pass::layout(args, panel % OWN),
-                   [&](int row) { return Stage<Pass>::scale_row(args, tile, panel, row); });
+      UNROLL for (int slot = 0; slot < OWN; ++slot) {
+        const MatrixScales<Pass> own(args, tile, slot);
+        UNROLL for (int panel = slot; panel < PANELS; panel += OWN) {
+          const int first = Stage<Pass>::source(args, tile, panel) * 64;
+          this->open(panel, Pass::scales(args, slot), own.layout, [&](int row) { return own.row(first + row); });
+        }
       }
     }
   }
@@ -965,10 +999,13 @@ struct UnitReader {
 
   __device__ UnitReader(const Arguments& args, const Tile& tile) {
     if constexpr (Unit::STORED_SCALES) {
-      UNROLL for (int j = 0; j < 2 * OWN; ++j) {
-        const int slot = j / 2, row = panel_row() + j % 2 * 8;
-        const u8* source = Stage<Pass>::scale_row(args, tile, team() * OWN + slot, row);
-        starts[slot][j % 2] = row * 4 * Scales::WORDS + Scales::lead(source);
+      UNROLL for (int slot = 0; slot < OWN; ++slot) {
+        const MatrixScales<Pass> own(args, tile, slot);
+        const int first = Stage<Pass>::source(args, tile, team() * OWN + slot) * 64;
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const int row = panel_row() + 8 * i;
+          starts[slot][i] = row * 4 * Scales::WORDS + Scales::lead(own.row(first + row));
+        }
       }
     }
   }
@@ -1124,8 +1161,6 @@ __device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* sh
 
 // One thread starts the bulk copies. What TMA cannot fetch takes a whole warpgroup.
 constexpr bool ALL_COPY = COPY_THREADS > 32;
-// x comes in boxes of so many rows. One past its end takes TMA ten cycles, far more than a real one.
-constexpr int BOX_ROWS = 8;
 // Whether the kernel before has no say in the tiles, so that one can be found while it runs.
 constexpr bool EARLY = false;
 
@@ -1160,7 +1195,7 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
   // A box is copied whole, even where K ends inside it.
   constexpr int BOX_UNITS = Stage<Pass>::SHARED_ROW;
   constexpr int WEIGHT_BYTES = Stage<Pass>::PANELS * (Unit::CODE_BYTES + Unit::PACKED * Unit::SCALE_BYTES);
-  const int rows = Pass::GATHERS ? 0 : (tile.rows + BOX_ROWS - 1) / BOX_ROWS * BOX_ROWS;
+  const int rows = Pass::GATHERS ? 0 : tile_rows(args);
   barrier_arrive_expecting(filled, (units + BOX_UNITS - 1) / BOX_UNITS * BOX_UNITS * WEIGHT_BYTES +
                                        units * rows * 128);
   UNROLL for (int panel = 0; panel < stage.PANELS; ++panel) {
@@ -1169,23 +1204,20 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
       const u8* codes = Pass::codes(args, slot).row(tile.matrix, source);
       const u8* scales = Pass::scales(args, slot).row(tile.matrix, source);
       copy_bulk(stage.codes(panel, 0), codes + first_unit * Unit::CODE_BYTES,
-                units * Unit::CODE_BYTES, filled, tile.is_alone);
+                units * Unit::CODE_BYTES, filled, tile.streams);
       copy_bulk(stage.scales(panel), scales + first_unit * Unit::SCALE_BYTES,
-                units * Unit::SCALE_BYTES, filled, tile.is_alone);
+                units * Unit::SCALE_BYTES, filled, tile.streams);
     } else {
       for (int unit = 0; unit < units; unit += BOX_UNITS) {
         copy_box(stage.codes(panel, unit), &Pass::codes(args, slot), tile.matrix, source * 64,
-                 (first_unit + unit) * Unit::ROW_BYTES, filled, tile.is_alone);
+                 (first_unit + unit) * Unit::ROW_BYTES, filled, tile.streams);
       }
     }
   }
   if constexpr (!Pass::GATHERS) {
     for (int unit = 0; unit < units; ++unit) {
-      UNROLL for (int row = 0; row < TOKENS; row += BOX_ROWS) {
-        if (row > 0 && row >= tile.rows) break;
-        copy_box(stage.x(unit) + row * 128, Pass::x_map(args), 0, tile.first_row + row,
-                 (first_unit + unit) * 128, filled, false);
-      }
+      copy_box(stage.x(unit), Pass::x_map(args), 0, tile.first_row, (first_unit + unit) * 128,
+               filled, false);
     }
   }
 }
@@ -1194,6 +1226,7 @@ template <class Pass>
 __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ring) {
   RowCopier<TOKENS, Pass::K, STAGE_UNITS, COPY_THREADS, true> rows;
   StageScales<Pass> scales;
+  const bool in_first_warp = !ALL_COPY || __shfl_sync(0xFFFFFFFF, threadIdx.x, 0) == MATH_THREADS;
   const auto locate = [&] {
     if constexpr (Pass::GATHERS) rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
     scales.locate(args, tile);
@@ -1205,7 +1238,7 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
     ring.wait_until_freed();
     // A lane that fell two phases behind the first would wait for ever.
     __syncwarp();
-    if (threadIdx.x == MATH_THREADS) {
+    if (in_first_warp && elect_one()) {
       if (number == 0) ring.control.tiles[ring.stage] = tile;
       copy_in_bulk(args, tile, Stage<Pass>{ring.start()}, number * STAGE_UNITS, ring.filled());
     }
@@ -1227,7 +1260,9 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
 template <class Pass, int USED, int COUNT>
 __device__ inline void multiply_units(const UnitReader<Pass>& reader, Stage<Pass> stage, int number,
                                       int first, float (&sums)[SLOTS][TOKENS / 2]) {
-  UNROLL for (int i = 0; i < COUNT; ++i) {
+  // Unrolled, the loops of two passes would not fit in the instruction cache together.
+#pragma unroll 1
+  for (int i = 0; i < COUNT; ++i) {
     typename Pass::Unit units[Pass::OWN_SLOTS];
     reader.read(stage, number, first + i, units);
     multiply<Pass, USED>(units, stage.x(turn() * UNITS + first + i), USED, sums);

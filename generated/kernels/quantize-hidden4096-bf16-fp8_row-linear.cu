@@ -441,12 +441,12 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 quantize_kernel(const __grid_constant__ Arguments args) {
   over_rows<true>(args, blockIdx.x);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_rows<false>(args, blockIdx.x);
 }

@@ -226,12 +226,12 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   if (in_row) store<ALIGNED>(out_row, pack<float>({rsqrt_approx((sum / 4096.0f) + args.eps)}));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 rms_inverse_kernel(const __grid_constant__ Arguments args) {
   over_tokens<true>(args, blockIdx.x);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 rms_inverse_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }

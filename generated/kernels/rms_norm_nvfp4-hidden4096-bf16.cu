@@ -547,12 +547,12 @@ __device__ __forceinline__ void run(const Arguments& args, unsigned block) {
   pad_scales<ALIGNED>(args, block);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 rms_norm_nvfp4_kernel(const __grid_constant__ Arguments args) {
   run<true>(args, blockIdx.x);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 rms_norm_nvfp4_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }

@@ -38,7 +38,7 @@ class Field:
     source: Term | float
     axis: int = 0
     type: str = "i64"
-    box: tuple[int, int] = (0, 0)
+    box: tuple[Term, int] = (0, 0)
 
 
 @attrs.frozen

@@ -136,8 +136,9 @@ class _Writer:
         context = {
             "jobs": [self._job(number, job) for number, job in enumerate(self._jobs)],
             "group_at": self._callbacks.group_at(grouping) if grouping else None,
-            "groups": None if problem.groups is None else fields.size(problem.groups),
-            "rows": None if grouping else fields.size(problem.rows, enclosed=True),
+            "groups": None if problem.groups is None else fields.size(problem.groups, True),
+            "rows": fields.size(problem.rows, enclosed=True),
+            "tile_rows": self._tile_rows(),
             "early": early,
             "columns": fields.size(problem.columns),
         }
@@ -156,6 +157,7 @@ class _Writer:
             stage_bytes=tiling.stage_bytes(problem),
             activation=first.inputs[0].dtype,
             products=problem.products,
+            passes=len(problem.passes),
             width=problem.width,
             widths=tiling.widths(problem),
             batch=tiling.batch(problem),
@@ -177,6 +179,13 @@ class _Writer:
             schedule=tiling.name,
             blocks_per_sm=tiling.blocks_per_sm if tiling.hopper else 0,
         )
+
+    def _tile_rows(self) -> str:
+        """The host works it out, since a division would hold up the one thread that copies."""
+        rows = self._tiling.tile_rows(self._problem)
+        if isinstance(rows, int):
+            return str(rows)
+        return self._fields.add(Field("size", rows), "i64", "tile_rows")
 
     def _tiles(self) -> Term:
         """The most that there can be: each group may end in a tile that is not full."""
@@ -216,6 +225,7 @@ class _Writer:
         if own.packed:
             codes = "PackedFp4Codes"
         by_map = self._tiling.hopper and not own.gathers
+        tile_rows = self._tiling.tile_rows(self._problem)
         weights = [self._weights(product, own) for product in products]
         names = " and ".join(
             product.inputs[1].detail.name.removesuffix(".data") for product in products
@@ -229,7 +239,7 @@ class _Writer:
             "length": own.length,
             "first_product": first_product,
             "gathers": own.gathers,
-            "x_map": self._map(x, self._tiling.box_rows, 2 * PANEL) if by_map else None,
+            "x_map": self._map(x, tile_rows, 2 * PANEL) if by_map else None,
             "x_row": None if by_map else self._callbacks.x_row(x),
             "products": len(products),
             "parts": {
@@ -260,7 +270,7 @@ class _Writer:
             Field("matrices", name), "Matrices", f"{name}_rows"
         )
 
-    def _map(self, load: Node, rows: int, row_bytes: int) -> str:
+    def _map(self, load: Node, rows: Term, row_bytes: int) -> str:
         name = load.detail.name
         self._callbacks.alignments[name] = 16
         return self._fields.add(

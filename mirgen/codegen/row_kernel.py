@@ -85,8 +85,9 @@ def write_row_kernel(
         fields=[declaration for _, declaration in declared],
         sections=sections,
         counts=counts,
-        # Unless told that one block is enough, ptxas spills in these to fit in another.
-        finds_groups=any(node.op == "find_group" for node in reachable(launch.roots)),
+        # Unless told that one block is enough, ptxas spills in a search for groups.
+        frees_registers=schedule.loads_early
+        or any(node.op == "find_group" for node in reachable(launch.roots)),
     )
     kernel = Kernel(
         source,

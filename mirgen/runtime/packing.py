@@ -73,12 +73,12 @@ def _map_writer(
 ) -> tuple[int, Callable[[int], None]]:
     """A tensor map holds an address, so it is encoded again for a new one."""
     placement = bindings.placements[str(field.source)]
-    matrices = placement.matrices()
+    matrices, box = placement.matrices(), (evaluate(field.box[0], bindings.sizes), field.box[1])
 
     # Layers of one geometry share a plan, so it may meet as many addresses as a model has layers.
     @lru_cache(maxsize=256)
     def at(address: int) -> bytes:
-        encoded = encode(address, matrices, field.box) if placement.array.size else b""
+        encoded = encode(address, matrices, box) if placement.array.size else b""
         return encoded.ljust(MAP_BYTES, b"\0")
 
     def write(address: int) -> None:

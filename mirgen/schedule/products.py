@@ -82,9 +82,9 @@ def _grouped(problem: Problem) -> Iterator[Rule]:
     yield from _few_groups(problem)
     if weight_kind(problem) == "plain":
         # With nothing to decode, spare tokens cost next to nothing.
-        yield _up_to(problem, 8, fit(problem, True, 16, slots=2, units=2, blocks=2))
+        yield _up_to(problem, 4, fit(problem, True, 8, slots=2, units=2, blocks=2))
     else:
-        for rows, tokens in ((5, 8), (26, 32), (52, 64)):
+        for rows, tokens in ((5, 8), (26, 32), (36, 48), (52, 64)):
             yield _up_to(problem, rows, fit(problem, True, tokens, slots=2, units=4, blocks=2))
     wide = [fit(problem, True, tokens, teams=2, slots=2, units=2) for tokens in (96, 128, 144)]
     best = _cheapest(wide, _GROUP_ROWS, lambda one, rows: group_cost(problem, one, rows))

@@ -29,6 +29,9 @@ class RowSchedule:
     slices: int
     # Whether a thread's share of a row stays in registers; if not, each pass reads it again.
     resident: bool
+    # Whether ptxas should keep loads ahead of a row's barrier, and not delay them to save registers.
+    # In larger blocks those registers would cost a whole block of occupancy.
+    loads_early: bool
     reason: str
 
     @property
@@ -65,8 +68,9 @@ def choose_rows(launch: RowLaunch) -> RowSchedule:
     vector = asked.vector or _vector(launch, length)
     width = min(vector, power_of_two_in(length))
     chunks = length // width
+    spans_warps = any(node.inputs[0].shape[node.detail] > WARP * width for node in reduced)
     coupled = (
-        any(node.inputs[0].shape[node.detail] > WARP * width for node in reduced)
+        spans_warps
         or any(node.op == "load" and node.detail.role == "mutable" for node in nodes)
         or (length <= MAX_THREADS * _MAX_RESIDENT_VALUES and any(map(_shuffles, nodes)))
     )
@@ -96,7 +100,8 @@ def choose_rows(launch: RowLaunch) -> RowSchedule:
     reason = f"rows of {length}: each thread takes {values} values, {width} at a time, {where}"
     if slices > 1:
         reason += f"; the parts of a row are independent, so {slices} blocks share it"
-    return RowSchedule(threads, rows, vector, slices, resident, reason)
+    loads_early = spans_warps and resident and WARP < threads <= _BLOCK_THREADS // rows
+    return RowSchedule(threads, rows, vector, slices, resident, loads_early, reason)
 
 
 def _vector(launch: RowLaunch, length: int) -> int:

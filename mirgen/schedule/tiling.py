@@ -6,7 +6,7 @@ import math
 
 import attrs
 
-from mirgen.language.dims import Term
+from mirgen.language.dims import Term, ceil_divide, join
 from mirgen.language.requests import WARP
 
 # The rows of a panel of weights, and the columns of a unit.
@@ -98,12 +98,13 @@ class Tiling:
         key = (self.teams * self.split, self.blocks_per_sm)
         return shares.get(key) if self.hopper and self.tokens >= 32 else None
 
-    @property
-    def box_rows(self) -> int:
-        """The rows of x in one TMA copy. A tile that is not full should take few spare ones."""
-        quarter = max(16, self.tokens / 4)
-        fitting = (rows for rows in range(8, self.tokens, 8) if self.tokens % rows == 0)
-        return next((rows for rows in fitting if rows >= quarter), self.tokens)
+    def tile_rows(self, problem: Problem) -> Term:
+        """Dense tiles share the rows evenly, since TMA takes ten cycles for each past the last."""
+        if problem.groups is not None:
+            return self.tokens
+        tiles = ceil_divide(problem.rows, self.tokens)
+        at_least_one = join("-", join("+", tiles, 1), join("min", tiles, 1))
+        return join("//", join("+", problem.rows, join("-", at_least_one, 1)), at_least_one)
 
     def copy_threads(self, problem: Problem) -> int:
         if not self.hopper:
@@ -124,12 +125,17 @@ class Tiling:
     def widths(self, problem: Problem) -> tuple[int, ...]:
         """The token counts that have a main loop of their own, so that a small group costs less.
 
-        Wider tiles, and those of more teams, would spill registers.
+        Wider tiles, and those of more teams, would spill registers. The loops must also fit in the
+        instruction cache together, which rules out some.
         """
-        if not self.hopper or problem.groups is None or self.tokens > 96 or self.teams > 2:
-            return (self.tokens,)
-        step = 8 if self.tokens <= 32 else 16 if self.tokens <= 64 else 32
-        return (*range(max(step, 16), self.tokens, step), self.tokens)
+        tokens = self.tokens
+        if not self.hopper or problem.groups is None or tokens > 96 or self.teams > 2:
+            return (tokens,)
+        step = 8 if tokens <= 32 else 16 if tokens <= 64 else 32
+        widths = (*range(max(step, 16), tokens, step), tokens)
+        if len(problem.passes) > 1:
+            return widths[-1:] if self.uses_wgmma else widths
+        return widths if self.uses_wgmma else widths[-2:]
 
     def pitch(self, own: Pass) -> int:
         """The bytes of a row of stored weights in shared memory: as many units as fit in 128."""

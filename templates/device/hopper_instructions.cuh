@@ -5,6 +5,15 @@ struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
+// True in one lane of the warp. Only under this test does ptxas know that a bulk copy has one
+// thread to start it, and leave out a loop over lanes.
+__device__ inline bool elect_one() {
+  unsigned elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
 // A phase of the barrier ends once it has had `arrivals` arrivals and all the bytes expected.
 __device__ inline void barrier_init(unsigned long long* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"

@@ -11,8 +11,8 @@ struct Tile {
   int first_panel;
   // Which of several unrelated products it belongs to.
   int job;
-  // Whether it has all the rows that its weights multiply.
-  bool is_alone;
+  // Whether its weights should pass through L2 and not stay, as when no other tile needs them.
+  bool streams;
 };
 
 // Numbers the groups' tiles of TOKENS rows in group order, and finds them on the device.
@@ -49,7 +49,7 @@ struct GroupWalk {
           tile.rows = min(own[i].rows - int(within * TOKENS), TOKENS);
           tile.matrix = own[i].matrix;
           tile.group = first + i;
-          tile.is_alone = tiles[i] == 1;
+          tile.streams = tiles[i] == 1;
         }
         within -= tiles[i];
       }
@@ -58,7 +58,7 @@ struct GroupWalk {
       tile.rows = __shfl_sync(0xFFFFFFFF, tile.rows, holder);
       tile.matrix = __shfl_sync(0xFFFFFFFF, tile.matrix, holder);
       tile.group = __shfl_sync(0xFFFFFFFF, tile.group, holder);
-      tile.is_alone = __shfl_sync(0xFFFFFFFF, int(tile.is_alone), holder);
+      tile.streams = __shfl_sync(0xFFFFFFFF, int(tile.streams), holder);
       return true;
     }
     return false;

@@ -8,6 +8,11 @@ struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
+inline bool elect_one() {
+  __syncwarp();
+  return mirgen_emulator::lane() == 0;
+}
+
 inline void barrier_init(unsigned long long* barrier, int arrivals) {
   mirgen_emulator::init_mbarrier(barrier, arrivals);
 }
