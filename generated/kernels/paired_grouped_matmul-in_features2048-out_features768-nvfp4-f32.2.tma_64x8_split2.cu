@@ -1260,8 +1260,7 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
 template <class Pass, int USED, int COUNT>
 __device__ inline void multiply_units(const UnitReader<Pass>& reader, Stage<Pass> stage, int number,
                                       int first, float (&sums)[SLOTS][TOKENS / 2]) {
-  // Unrolled, the loops of two passes would not fit in the instruction cache together.
-#pragma unroll 1
+#pragma unroll
   for (int i = 0; i < COUNT; ++i) {
     typename Pass::Unit units[Pass::OWN_SLOTS];
     reader.read(stage, number, first + i, units);

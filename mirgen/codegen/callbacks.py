@@ -112,7 +112,9 @@ class Callbacks:
         statements = [store_statement(lowering, store, position, width) for store in stores]
         _lower(lowering, [node for store in stores for node in store.roots], known)
         products = [one for one in locals.all if one.definition in map(known.get, gains)]
-        live = locals.scalar("live", "bool", f"{own_chunk} < chunks && batch.token() < tokens", spread)
+        live = locals.scalar(
+            "live", "bool", f"{own_chunk} < chunks && batch.token() < tokens", spread
+        )
         body = tuple(guarded([live, *one.conditions], one.code) for one in statements)
         fetch = locals.routine(Routine(head=("batch.fetch(products);",)))
         result = locals.routine(Routine(variable=loop, body=body))

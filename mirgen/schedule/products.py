@@ -21,20 +21,19 @@ _PORTABLE_SHARED = 99 * 1024
 _SHARED_OVERHEAD = 2048
 _MAX_STAGES = 8
 
-# Tokens, teams, split and units. Which is best depends mostly on how full the last wave is.
+# Tokens, teams, slots, split and units. Which is best depends mostly on how full the last wave is.
 _DENSE_SHAPES = (
-    *((tokens, 1, 2, 4) for tokens in (8, 16, 32)),
-    *((tokens, 1, 2, 2) for tokens in (64, 128)),
-    *((64, teams, 1, 4) for teams in (2, 3)),
-    *((tokens, 2, 1, 2) for tokens in (96, 128, 192, 256)),
-    (128, 3, 1, 2),
+    *((tokens, 1, 1, 2, 4) for tokens in (8, 16, 32)),
+    *((tokens, 1, 1, 2, 2) for tokens in (64, 96, 128)),
+    *((64, teams, 1, 1, 4) for teams in (2, 3)),
+    *((tokens, 2, 1, 1, 2) for tokens in (96, 128, 192, 256)),
+    (128, 3, 1, 1, 2),
+    (144, 2, 2, 1, 2),
 )
-# The row counts at which one rule may give way to the next. The last stands for all beyond.
+# Where a rule may give way to the next: at whole tiles. The last count stands for all beyond.
 _DENSE_ROWS = (
-    *(8, 16, 32, 48, 64, 96),
-    *range(128, 512, 64),
-    *range(512, 2048, 128),
-    *range(2048, 4097, 512),
+    *sorted({shape[0] * tiles for shape in _DENSE_SHAPES for tiles in range(1, 9)}),
+    *range(2560, 4097, 512),
     *(6144, 8192, 2**20),
 )
 _GROUP_ROWS = range(56, 425, 8)
@@ -112,10 +111,10 @@ def _few_groups(problem: Problem) -> Iterator[Rule]:
 
 def _dense(problem: Problem) -> Iterator[Rule]:
     tilings = [
-        fit(problem, True, tokens, teams=teams, split=split, units=units)
-        for tokens, teams, split, units in _DENSE_SHAPES
+        fit(problem, True, tokens, teams, slots, split, units)
+        for tokens, teams, slots, split, units in _DENSE_SHAPES
         # More sums would not fit in registers.
-        if problem.products * tokens <= (128 if teams > 2 else 256)
+        if max(slots, problem.products) * tokens <= (128 if teams > 2 else 288)
     ]
     best = _cheapest(tilings, _DENSE_ROWS, lambda one, rows: dense_cycles(problem, one, rows))
     return _ranges(problem, _DENSE_ROWS, best)
