@@ -41,12 +41,6 @@ __device__ inline void copy_async(void* target, const void* source, bool live) {
                :: "r"(shared_address(target)), "l"(source), "r"(live ? 16 : 0) : "memory");
 }
 
-// The same for a word, of which the first `live` bytes exist. Its neighbours follow it into L2.
-__device__ inline void copy_word_async(void* target, const void* source, int live) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
-               :: "r"(shared_address(target)), "l"(source), "r"(live) : "memory");
-}
-
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
@@ -115,8 +109,11 @@ __device__ inline unsigned max_bf16x2(unsigned a, unsigned b) {
 template <bool HIGH>
 __device__ inline unsigned repeat_half(unsigned pair) {
   unsigned result;
-  if (HIGH) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h}; }" : "=r"(result) : "r"(pair));
-  else asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l}; }" : "=r"(result) : "r"(pair));
+  if constexpr (HIGH) {
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h}; }" : "=r"(result) : "r"(pair));
+  } else {
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l}; }" : "=r"(result) : "r"(pair));
+  }
   return result;
 }
 
@@ -262,36 +259,6 @@ struct Ids {
   }
 };
 
-// Scales in tiles of 128 rows by 4 columns, as cuBLAS and CUTLASS read them.
-__device__ inline i64 tiled_offset(i64 row, u32 column, i64 tiles_per_row) {
-  const u32 within = u32(row) % 128;
-  return ((row >> 7) * tiles_per_row + column / 4) * 512 +
-         (within % 32 * 16 + within / 32 * 4 + column % 4);
-}
-
-// Block scales in any layout. `rows_per_matrix` is 0 for one matrix, `tiles_per_row` 0 if untiled.
-struct ScaleLayout {
-  i64 rows_per_matrix, matrix_stride, row_stride, column_stride, tiles_per_row;
-
-  // Where the matrix that holds `row` starts. `row` then counts from there.
-  __device__ i64 find_matrix(i64& row) const {
-    const i64 matrix = rows_per_matrix ? row / rows_per_matrix : 0;
-    row -= matrix * rows_per_matrix;
-    return matrix * matrix_stride;
-  }
-  __device__ i64 in_matrix(i64 row, u32 column) const {
-    return tiles_per_row ? tiled_offset(row, column, tiles_per_row) : row * row_stride + column * column_stride;
-  }
-  __device__ i64 offset(i64 row, u32 column) const {
-    const i64 start = find_matrix(row);
-    return start + in_matrix(row, column);
-  }
-  __device__ int column_step() const { return tiles_per_row ? 1 : column_stride; }
-  __device__ int in_row(u32 column) const {
-    return tiles_per_row ? column / 4 * 512 + column % 4 : column * column_stride;
-  }
-};
-
 // The sum over this lane and those before it. The whole warp must call it.
 template <class T>
 __device__ inline T running_sum(T value) {
@@ -406,7 +373,9 @@ struct Weights {
       // In place of the scale, what brings FP4 codes to their values in f16: 2^14 or 2^7.
       const u32 both = !SCALES_SUMS ? scales[step * BLOCKS / 4] : PACKED ? 0x74007400 : 0x58005800;
       UNROLL for (int pair = 0; pair < 4; ++pair) {
-        const auto own = [&](u32 rows) { return pair % 2 ? repeat_half<true>(rows) : repeat_half<false>(rows); };
+        const auto own = [&](u32 rows) {
+          return pair % 2 ? repeat_half<true>(rows) : repeat_half<false>(rows);
+        };
         if constexpr (Codes::OFFSET) {
           const u32 offsets = Pairs<T>::multiply(both, Codes::template MINUS_OFFSET<T>);
           pairs[pair] = Pairs<T>::fma(pairs[pair], own(both), own(offsets));
@@ -514,7 +483,9 @@ struct RowCopier {
   const u8* rows[OWN_ROWS];
   int tile_rows;
 
-  __device__ static int row(int i) { return (threadIdx.x % THREADS / 8 + i * ROWS_AT_ONCE) % TOKENS; }
+  __device__ static int row(int i) {
+    return (threadIdx.x % THREADS / 8 + i * ROWS_AT_ONCE) % TOKENS;
+  }
 
   // `locate` gives the address of a row, or null for a row of zeros.
   template <class Locate>
@@ -534,54 +505,6 @@ struct RowCopier {
           u8* target = stage + unit * TOKENS * 128 + swizzled<128>(row(i), piece);
           copy_piece<ALIGNED>(target, rows[i] + byte, rows[i] ? 2 * K - byte : 0);
         }
-      }
-    }
-  }
-};
-
-// Copies the scales of a stage's panels as they are stored, in any layout: SPAN of each row's
-// COLUMNS. They are too narrow for TMA, so they travel as the aligned words that hold them.
-template <int COLUMNS, int SPAN, int PANELS, int THREADS>
-struct ScaleCopier {
-  // Such rows start anywhere in a word, so each takes one more.
-  static constexpr bool RAGGED = COLUMNS % 4;
-  static constexpr int WORDS = (SPAN + 3) / 4 + RAGGED;
-  static constexpr int LANES = THREADS > 128 ? THREADS / 64 : WORDS > 2 ? 4 : 2;
-  static constexpr int PER_PANEL = 64 * LANES / THREADS;
-  const u8* rows[PANELS][PER_PANEL];
-  // False if this thread has to move bytes itself.
-  bool in_words = true;
-
-  __device__ static int row(int i) { return threadIdx.x % THREADS / LANES + i * THREADS / LANES; }
-  // The bytes before a row's first scale in its first word.
-  __device__ static int lead(const u8* row) { return RAGGED ? u64(row) % 4 : 0; }
-
-  // `locate` gives the address of a row of this panel, among `scales`.
-  template <class Locate>
-  __device__ void open(int panel, const u8* scales, const ScaleLayout& layout, Locate locate) {
-    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
-      const u8* own = rows[panel][i] = locate(row(i));
-      const bool may_lead = RAGGED && !layout.tiles_per_row && own - lead(own) >= scales;
-      in_words &= layout.column_step() == 1 && (u64(own) % 4 == 0 || may_lead);
-    }
-  }
-  __device__ void copy(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
-    UNROLL for (int j = 0; j < PER_PANEL * ((WORDS + LANES - 1) / LANES); ++j) {
-      const int i = j % PER_PANEL, word = j / PER_PANEL * LANES + threadIdx.x % LANES;
-      if (WORDS % LANES && word >= WORDS) continue;
-      const u8* own = rows[panel][i];
-      const int quad = first_column / 4 + word, column = 4 * quad - lead(own);
-      const u8* source = own - lead(own) + quad * (layout.tiles_per_row ? 512 : 4);
-      copy_word_async(target + (row(i) * WORDS + word) * 4, source, max(min(COLUMNS - column, 4), 0));
-    }
-  }
-  __device__ void copy_bytes(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
-    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
-#pragma unroll 1
-      for (int byte = 0; byte < 4 * WORDS; ++byte) {
-        if (byte / 4 % LANES != threadIdx.x % LANES) continue;
-        const u32 column = first_column / 4 * 4 + byte - lead(rows[panel][i]);
-        target[row(i) * WORDS * 4 + byte] = column < COLUMNS ? rows[panel][i][layout.in_row(column)] : 0;
       }
     }
   }
@@ -645,8 +568,9 @@ struct Scheduler {
     const u32 across = (columns(args) + 64 * TEAMS * DEPTH - 1) / (64 * TEAMS * DEPTH);
     const u32 down = number / (across * JOBS);
     tile = {0, 0, 0, 0, int(number % across * TEAMS * DEPTH), int(number / across % JOBS)};
-    const bool found = walk.find(down, args.groups, [&](int group) { return group_at(args, group); }, tile);
-    // Where groups are small on average, keeping a few large ones' weights costs more than it saves.
+    const auto at = [&](int group) { return group_at(args, group); };
+    const bool found = walk.find(down, args.groups, at, tile);
+    // Where most groups are small, keeping the weights of the rest costs more than it saves.
     tile.streams |= 4 * args.capacity <= TOKENS * args.groups;
     return found;
   }
@@ -674,14 +598,14 @@ struct Pass0 {
 // The shuffle tells the compiler that a warp agrees, so it keeps addresses in uniform registers.
 __device__ inline u32 warpgroup() { return __shfl_sync(0xFFFFFFFF, threadIdx.x / 128, 0); }
 __device__ inline int team() { return threadIdx.x / TEAM_THREADS; }
+__device__ inline int turn() { return threadIdx.x / 128 % SPLIT; }
+
 // A barrier named by a variable would make each block reserve all 16.
 __device__ inline void sync_own_team() {
   UNROLL for (int each = 0; each < TEAMS; ++each) {
     if (TEAMS == 1 || team() == each) sync_team(1 + each, TEAM_THREADS);
   }
 }
-
-__device__ inline int turn() { return threadIdx.x / 128 % SPLIT; }
 
 // A stage holds x's units, then each panel's codes, then each panel's scales.
 template <class Pass>
@@ -690,8 +614,9 @@ struct Stage {
   static constexpr int PANELS = TEAMS * Pass::OWN_SLOTS;
   static constexpr int COUNT = (Pass::K_UNITS + STAGE_UNITS - 1) / STAGE_UNITS;
   static constexpr int SHARED_ROW = Unit::PITCH / Unit::ROW_BYTES;
+  // A row of weights has SPAN scales in each stage, which take SCALE_ROW bytes there.
   static constexpr int SPAN = STAGE_UNITS * Unit::BLOCKS;
-  using Scales = ScaleCopier<Pass::K * Unit::BLOCKS / 64, SPAN, PANELS, COPY_THREADS>;
+  static constexpr int SCALE_ROW = SPAN;
   u8* start;
 
   __device__ u8* x(int unit) const { return start + unit * TOKENS * 128; }
@@ -700,10 +625,7 @@ struct Stage {
     return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit - unit % SHARED_ROW) * Unit::CODE_BYTES;
   }
   __device__ static int byte(u32 unit) { return unit % SHARED_ROW * Unit::ROW_BYTES; }
-  __device__ u8* scales(int panel) const {
-    return codes(PANELS, 0) + panel * 64 * (Unit::PACKED ? SPAN : 4 * Scales::WORDS);
-  }
-  __device__ static bool exists(int unit) { return Pass::K_UNITS % STAGE_UNITS == 0 || unit < Pass::K_UNITS; }
+  __device__ u8* scales(int panel) const { return codes(PANELS, 0) + panel * 64 * SCALE_ROW; }
   // Which of its matrix's panels this is. Those past the end repeat the last.
   __device__ static int source(const Arguments& args, const Tile& tile, int panel) {
     const int own = tile.first_panel + panel / Pass::OWN_SLOTS * DEPTH + panel % DEPTH;
@@ -711,74 +633,12 @@ struct Stage {
   }
 };
 
-// In global memory, the scales as stored of a tile's matrix in one slot.
-template <class Pass>
-struct MatrixScales {
-  const ScaleLayout& layout;
-  const u8* matrix;
-  i64 first_row;
-  int last_row;
-
-  __device__ MatrixScales(const Arguments& args, const Tile& tile, int slot)
-      : layout(Pass::layout(args, slot)), first_row(i64(tile.matrix) * columns(args)),
-        last_row(columns(args) - 1) {
-    matrix = Pass::scales(args, slot) + layout.find_matrix(first_row);
-  }
-  __device__ const u8* row(int row) const { return matrix + layout.in_matrix(first_row + min(row, last_row), 0); }
-};
-
-// Copies a tile's scales into each stage, if they are as stored.
-template <class Pass>
-struct StageScales : Stage<Pass>::Scales {
-  static constexpr int PANELS = Stage<Pass>::PANELS, OWN = Pass::OWN_SLOTS;
-
-  __device__ void locate(const Arguments& args, const Tile& tile) {
-    if constexpr (Pass::Unit::STORED_SCALES) {
-      UNROLL for (int slot = 0; slot < OWN; ++slot) {
-        const MatrixScales<Pass> own(args, tile, slot);
-        UNROLL for (int panel = slot; panel < PANELS; panel += OWN) {
-          const int first = Stage<Pass>::source(args, tile, panel) * 64;
-          this->open(panel, Pass::scales(args, slot), own.layout, [&](int row) { return own.row(first + row); });
-        }
-      }
-    }
-  }
-  __device__ void fill(const Arguments& args, Stage<Pass> stage, int number) const {
-    if constexpr (Pass::Unit::STORED_SCALES) {
-      if (this->in_words) {
-        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-          this->copy(panel, Pass::layout(args, panel % OWN), stage.scales(panel), number * stage.SPAN);
-        }
-      } else {
-        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-          this->copy_bytes(panel, Pass::layout(args, panel % OWN), stage.scales(panel), number * stage.SPAN);
-        }
-      }
-    }
-  }
-};
-
 // Hands a warpgroup its units of weights.
 template <class Pass>
 struct UnitReader {
   using Unit = typename Pass::Unit;
-  using Scales = typename Stage<Pass>::Scales;
   static constexpr int OWN = Pass::OWN_SLOTS;
-  // Where the scales as stored of this thread's two rows start, among their panel's.
-  int starts[OWN][2];
 
-  __device__ UnitReader(const Arguments& args, const Tile& tile) {
-    if constexpr (Unit::STORED_SCALES) {
-      UNROLL for (int slot = 0; slot < OWN; ++slot) {
-        const MatrixScales<Pass> own(args, tile, slot);
-        const int first = Stage<Pass>::source(args, tile, team() * OWN + slot) * 64;
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const int row = panel_row() + 8 * i;
-          starts[slot][i] = row * 4 * Scales::WORDS + Scales::lead(own.row(first + row));
-        }
-      }
-    }
-  }
   __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) const {
     const int unit = turn() * UNITS + i;
     UNROLL for (int slot = 0; slot < OWN; ++slot) {
@@ -786,15 +646,12 @@ struct UnitReader {
       units[slot].codes.read(stage.codes(panel, unit), stage.byte(unit));
       if constexpr (Unit::PACKED) {
         units[slot].read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
-      } else if constexpr (Unit::STORED_SCALES) {
-        const u8* scales = stage.scales(panel) + number * stage.SPAN % 4 + unit * Unit::BLOCKS;
-        units[slot].read_stored_scales(scales + starts[slot][0], scales + starts[slot][1]);
       }
     }
   }
 };
 
-// Adds one unit's products to the sums, 32 columns at a time.
+// Adds one unit's products to the sums, 32 columns at a time, for `rows` of the first USED tokens.
 template <class Pass, int USED = TOKENS>
 __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLOTS], const u8* x,
                                 int rows, float (&sums)[SLOTS][TOKENS / 2]) {
@@ -808,7 +665,8 @@ __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLO
       if (token >= USED / 2 && token >= rows) break;
       u32 pairs[4];
       if constexpr (Pass::Unit::REORDERS) {
-        const auto own = load<16, true>(x + swizzled<128>(token + lane / 4, lane % 4 * 32 + half * 16));
+        const int place = swizzled<128>(token + lane / 4, lane % 4 * 32 + half * 16);
+        const Vector<u8, 16> own = load<16, true>(x + place);
         UNROLL for (int i = 0; i < 4; ++i) pairs[i] = own.words[i];
       } else {
         load_matrices(pairs, x + swizzled<128>(token + lane % 8, half * 64 + lane / 8 * 16));
@@ -849,7 +707,8 @@ struct Batch {
       UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
         const int slot = j / (BATCH / 2), i = j % (BATCH / 2);
         if (first / 2 + i >= TOKENS / 2) continue;
-        own_sums[(slot * BATCH + i / 4 * 8 + i % 2) * 68 + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
+        const int token = i / 4 * 8 + i % 2, column = i / 2 % 2 * 8;
+        own_sums[(slot * BATCH + token) * 68 + column] = sums[slot][first / 2 + i];
       }
     }
     sync_own_team();
@@ -868,9 +727,11 @@ struct Batch {
 // Gives the function that stores a batch. Items past an edge repeat the last row or chunk, and
 // store nothing.
 __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
-  const int chunks = columns(args) / WIDTH, first_chunk = (tile.first_panel + team() * DEPTH) * (64 / WIDTH);
+  const int chunks = columns(args) / WIDTH;
+  const int first_chunk = (tile.first_panel + team() * DEPTH) * (64 / WIDTH);
   return [=, &args](const Batch& batch) {
-    const int tokens = min(tile.rows - batch.first_token, BATCH), first_row = tile.first_row + batch.first_token;
+    const int tokens = min(tile.rows - batch.first_token, BATCH);
+    const int first_row = tile.first_row + batch.first_token;
     float products[ITEMS][PRODUCTS][WIDTH];
     batch.fetch(products);
     const i64 own_row = first_row + min(batch.token(), tokens - 1);
@@ -933,12 +794,10 @@ __device__ inline void copy_weights(const Arguments& args, const Tile& tile, Sta
 template <class Pass>
 __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* shared,
                                   float (&sums)[SLOTS][TOKENS / 2]) {
-  const auto stage = [&](int number) { return Stage<Pass>{shared + u32(number) % STAGES * STAGE_BYTES}; };
+  const auto stage = [&](u32 n) { return Stage<Pass>{shared + n % STAGES * STAGE_BYTES}; };
   RowCopier<TOKENS, Pass::K, STAGE_UNITS, MATH_THREADS, ALIGNED> rows;
   rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
-  StageScales<Pass> scales;
-  scales.locate(args, tile);
-  const UnitReader<Pass> reader(args, tile);
+  UnitReader<Pass> reader;
 #pragma unroll 1
   for (int number = 1 - STAGES; number < Stage<Pass>::COUNT; ++number) {
     if (number >= 0) {
@@ -947,13 +806,13 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
     }
     if (const int ahead = number + STAGES - 1; ahead < Stage<Pass>::COUNT) {
       copy_weights(args, tile, stage(ahead), ahead * STAGE_UNITS);
-      scales.fill(args, stage(ahead), ahead);
       rows.copy(stage(ahead).x(0), ahead * STAGE_UNITS);
     }
     commit_copies();
     if (number < 0) continue;
     UNROLL for (int i = 0; i < UNITS; ++i) {
-      if (!Stage<Pass>::exists(number * STAGE_UNITS + turn() * UNITS + i)) break;
+      const int unit = number * STAGE_UNITS + turn() * UNITS + i;
+      if (Pass::K_UNITS % STAGE_UNITS && unit >= Pass::K_UNITS) break;
       typename Pass::Unit units[Pass::OWN_SLOTS];
       reader.read(stage(number), number, i, units);
       multiply<Pass>(units, stage(number).x(turn() * UNITS + i), tile.rows, sums);

@@ -225,7 +225,8 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
       count = totals[expert * totals_stride0];
       in_earlier_chunks = earlier[blockIdx.x * earlier_stride0 + expert * earlier_stride1];
     }
-    int before[3] = {count, (count + SCALE_TILE_ROWS - 1) / SCALE_TILE_ROWS * SCALE_TILE_ROWS, in_chunk};
+    const int padded = (count + SCALE_TILE_ROWS - 1) / SCALE_TILE_ROWS * SCALE_TILE_ROWS;
+    int before[3] = {count, padded, in_chunk};
     sum_before(before, used);
     if (expert < expert_count) {
       shifts[expert] = before[ROWS] + in_earlier_chunks - before[IN_CHUNK];
@@ -258,6 +259,7 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
       owners[shifts[expert] + place] = expert;
     }
     // Dropped ids leave as many rows unused at the end.
-    if (const int row = chunk_start + place; row >= used[ROWS]) assignments[row] = owners[row] = DROPPED;
+    const int row = chunk_start + place;
+    if (row >= used[ROWS]) assignments[row] = owners[row] = DROPPED;
   }
 }

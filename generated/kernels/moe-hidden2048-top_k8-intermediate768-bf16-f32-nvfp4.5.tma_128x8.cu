@@ -79,12 +79,6 @@ __device__ inline void copy_async(void* target, const void* source, bool live) {
                :: "r"(shared_address(target)), "l"(source), "r"(live ? 16 : 0) : "memory");
 }
 
-// The same for a word, of which the first `live` bytes exist. Its neighbours follow it into L2.
-__device__ inline void copy_word_async(void* target, const void* source, int live) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
-               :: "r"(shared_address(target)), "l"(source), "r"(live) : "memory");
-}
-
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
@@ -147,8 +141,11 @@ __device__ inline unsigned multiply_f16x2(unsigned a, unsigned b) {
 template <bool HIGH>
 __device__ inline unsigned repeat_half(unsigned pair) {
   unsigned result;
-  if (HIGH) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h}; }" : "=r"(result) : "r"(pair));
-  else asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l}; }" : "=r"(result) : "r"(pair));
+  if constexpr (HIGH) {
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h}; }" : "=r"(result) : "r"(pair));
+  } else {
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l}; }" : "=r"(result) : "r"(pair));
+  }
   return result;
 }
 
@@ -187,7 +184,8 @@ __device__ inline void barrier_init(unsigned long long* barrier, int arrivals) {
 }
 
 __device__ inline void barrier_arrive(unsigned long long* barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(barrier)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"
+               :: "r"(shared_address(barrier)) : "memory");
 }
 
 __device__ inline void barrier_arrive_expecting(unsigned long long* barrier, int bytes) {
@@ -432,36 +430,6 @@ struct Factor {
   }
 };
 
-// Scales in tiles of 128 rows by 4 columns, as cuBLAS and CUTLASS read them.
-__device__ inline i64 tiled_offset(i64 row, u32 column, i64 tiles_per_row) {
-  const u32 within = u32(row) % 128;
-  return ((row >> 7) * tiles_per_row + column / 4) * 512 +
-         (within % 32 * 16 + within / 32 * 4 + column % 4);
-}
-
-// Block scales in any layout. `rows_per_matrix` is 0 for one matrix, `tiles_per_row` 0 if untiled.
-struct ScaleLayout {
-  i64 rows_per_matrix, matrix_stride, row_stride, column_stride, tiles_per_row;
-
-  // Where the matrix that holds `row` starts. `row` then counts from there.
-  __device__ i64 find_matrix(i64& row) const {
-    const i64 matrix = rows_per_matrix ? row / rows_per_matrix : 0;
-    row -= matrix * rows_per_matrix;
-    return matrix * matrix_stride;
-  }
-  __device__ i64 in_matrix(i64 row, u32 column) const {
-    return tiles_per_row ? tiled_offset(row, column, tiles_per_row) : row * row_stride + column * column_stride;
-  }
-  __device__ i64 offset(i64 row, u32 column) const {
-    const i64 start = find_matrix(row);
-    return start + in_matrix(row, column);
-  }
-  __device__ int column_step() const { return tiles_per_row ? 1 : column_stride; }
-  __device__ int in_row(u32 column) const {
-    return tiles_per_row ? column / 4 * 512 + column % 4 : column * column_stride;
-  }
-};
-
 // `id`, or -1 if it is out of range.
 __device__ inline i64 checked_id(i64 id, i64 size) { return u64(id) < u64(size) ? id : -1; }
 
@@ -543,8 +511,8 @@ struct E4m3Scales {
   // bits 7 to 14 of that f16. The bf16 has the same ones, under three 1 bits.
   template <class T>
   __device__ static u32 from_packed(u32 bytes, int odd) {
-    if constexpr (Pairs<T>::IS_BF16) return mask_and_set(odd ? bytes >> 4 : bytes << 4, 0x0FF00FF0, 0x70007000);
-    else return (odd ? bytes >> 1 : bytes << 7) & 0x7F807F80;
+    if constexpr (!Pairs<T>::IS_BF16) return (odd ? bytes >> 1 : bytes << 7) & 0x7F807F80;
+    else return mask_and_set(odd ? bytes >> 4 : bytes << 4, 0x0FF00FF0, 0x70007000);
   }
 };
 
@@ -578,7 +546,9 @@ struct Weights {
       // In place of the scale, what brings FP4 codes to their values in f16: 2^14 or 2^7.
       const u32 both = !SCALES_SUMS ? scales[step * BLOCKS / 4] : PACKED ? 0x74007400 : 0x58005800;
       UNROLL for (int pair = 0; pair < 4; ++pair) {
-        const auto own = [&](u32 rows) { return pair % 2 ? repeat_half<true>(rows) : repeat_half<false>(rows); };
+        const auto own = [&](u32 rows) {
+          return pair % 2 ? repeat_half<true>(rows) : repeat_half<false>(rows);
+        };
         if constexpr (Codes::OFFSET) {
           const u32 offsets = Pairs<T>::multiply(both, Codes::template MINUS_OFFSET<T>);
           pairs[pair] = Pairs<T>::fma(pairs[pair], own(both), own(offsets));
@@ -686,7 +656,9 @@ struct RowCopier {
   const u8* rows[OWN_ROWS];
   int tile_rows;
 
-  __device__ static int row(int i) { return (threadIdx.x % THREADS / 8 + i * ROWS_AT_ONCE) % TOKENS; }
+  __device__ static int row(int i) {
+    return (threadIdx.x % THREADS / 8 + i * ROWS_AT_ONCE) % TOKENS;
+  }
 
   // `locate` gives the address of a row, or null for a row of zeros.
   template <class Locate>
@@ -706,54 +678,6 @@ struct RowCopier {
           u8* target = stage + unit * TOKENS * 128 + swizzled<128>(row(i), piece);
           copy_piece<ALIGNED>(target, rows[i] + byte, rows[i] ? 2 * K - byte : 0);
         }
-      }
-    }
-  }
-};
-
-// Copies the scales of a stage's panels as they are stored, in any layout: SPAN of each row's
-// COLUMNS. They are too narrow for TMA, so they travel as the aligned words that hold them.
-template <int COLUMNS, int SPAN, int PANELS, int THREADS>
-struct ScaleCopier {
-  // Such rows start anywhere in a word, so each takes one more.
-  static constexpr bool RAGGED = COLUMNS % 4;
-  static constexpr int WORDS = (SPAN + 3) / 4 + RAGGED;
-  static constexpr int LANES = THREADS > 128 ? THREADS / 64 : WORDS > 2 ? 4 : 2;
-  static constexpr int PER_PANEL = 64 * LANES / THREADS;
-  const u8* rows[PANELS][PER_PANEL];
-  // False if this thread has to move bytes itself.
-  bool in_words = true;
-
-  __device__ static int row(int i) { return threadIdx.x % THREADS / LANES + i * THREADS / LANES; }
-  // The bytes before a row's first scale in its first word.
-  __device__ static int lead(const u8* row) { return RAGGED ? u64(row) % 4 : 0; }
-
-  // `locate` gives the address of a row of this panel, among `scales`.
-  template <class Locate>
-  __device__ void open(int panel, const u8* scales, const ScaleLayout& layout, Locate locate) {
-    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
-      const u8* own = rows[panel][i] = locate(row(i));
-      const bool may_lead = RAGGED && !layout.tiles_per_row && own - lead(own) >= scales;
-      in_words &= layout.column_step() == 1 && (u64(own) % 4 == 0 || may_lead);
-    }
-  }
-  __device__ void copy(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
-    UNROLL for (int j = 0; j < PER_PANEL * ((WORDS + LANES - 1) / LANES); ++j) {
-      const int i = j % PER_PANEL, word = j / PER_PANEL * LANES + threadIdx.x % LANES;
-      if (WORDS % LANES && word >= WORDS) continue;
-      const u8* own = rows[panel][i];
-      const int quad = first_column / 4 + word, column = 4 * quad - lead(own);
-      const u8* source = own - lead(own) + quad * (layout.tiles_per_row ? 512 : 4);
-      copy_word_async(target + (row(i) * WORDS + word) * 4, source, max(min(COLUMNS - column, 4), 0));
-    }
-  }
-  __device__ void copy_bytes(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
-    UNROLL for (int i = 0; i < PER_PANEL; ++i) {
-#pragma unroll 1
-      for (int byte = 0; byte < 4 * WORDS; ++byte) {
-        if (byte / 4 % LANES != threadIdx.x % LANES) continue;
-        const u32 column = first_column / 4 * 4 + byte - lead(rows[panel][i]);
-        target[row(i) * WORDS * 4 + byte] = column < COLUMNS ? rows[panel][i][layout.in_row(column)] : 0;
       }
     }
   }
@@ -821,8 +745,9 @@ struct Scheduler {
     const u32 across = (columns(args) + 64 * TEAMS * DEPTH - 1) / (64 * TEAMS * DEPTH);
     const u32 down = number / (across * JOBS);
     tile = {0, 0, 0, 0, int(number % across * TEAMS * DEPTH), int(number / across % JOBS)};
-    const bool found = walk.find(down, args.experts, [&](int group) { return group_at(args, group); }, tile);
-    // Where groups are small on average, keeping a few large ones' weights costs more than it saves.
+    const auto at = [&](int group) { return group_at(args, group); };
+    const bool found = walk.find(down, args.experts, at, tile);
+    // Where most groups are small, keeping the weights of the rest costs more than it saves.
     tile.streams |= 4 * (8 * args.tokens) <= TOKENS * args.experts;
     return found;
   }
@@ -847,14 +772,14 @@ struct Pass0 {
 // The shuffle tells the compiler that a warp agrees, so it keeps addresses in uniform registers.
 __device__ inline u32 warpgroup() { return __shfl_sync(0xFFFFFFFF, threadIdx.x / 128, 0); }
 __device__ inline int team() { return threadIdx.x / TEAM_THREADS; }
+__device__ inline int turn() { return threadIdx.x / 128 % SPLIT; }
+
 // A barrier named by a variable would make each block reserve all 16.
 __device__ inline void sync_own_team() {
   UNROLL for (int each = 0; each < TEAMS; ++each) {
     if (TEAMS == 1 || team() == each) sync_team(1 + each, TEAM_THREADS);
   }
 }
-
-__device__ inline int turn() { return threadIdx.x / 128 % SPLIT; }
 
 // A stage holds x's units, then each panel's codes, then each panel's scales.
 template <class Pass>
@@ -863,8 +788,9 @@ struct Stage {
   static constexpr int PANELS = TEAMS * Pass::OWN_SLOTS;
   static constexpr int COUNT = (Pass::K_UNITS + STAGE_UNITS - 1) / STAGE_UNITS;
   static constexpr int SHARED_ROW = Unit::PITCH / Unit::ROW_BYTES;
+  // A row of weights has SPAN scales in each stage, which take SCALE_ROW bytes there.
   static constexpr int SPAN = STAGE_UNITS * Unit::BLOCKS;
-  using Scales = ScaleCopier<Pass::K * Unit::BLOCKS / 64, SPAN, PANELS, COPY_THREADS>;
+  static constexpr int SCALE_ROW = SPAN;
   u8* start;
 
   __device__ u8* x(int unit) const { return start + unit * TOKENS * 128; }
@@ -873,10 +799,7 @@ struct Stage {
     return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit - unit % SHARED_ROW) * Unit::CODE_BYTES;
   }
   __device__ static int byte(u32 unit) { return unit % SHARED_ROW * Unit::ROW_BYTES; }
-  __device__ u8* scales(int panel) const {
-    return codes(PANELS, 0) + panel * 64 * (Unit::PACKED ? SPAN : 4 * Scales::WORDS);
-  }
-  __device__ static bool exists(int unit) { return Pass::K_UNITS % STAGE_UNITS == 0 || unit < Pass::K_UNITS; }
+  __device__ u8* scales(int panel) const { return codes(PANELS, 0) + panel * 64 * SCALE_ROW; }
   // Which of its matrix's panels this is. Those past the end repeat the last.
   __device__ static int source(const Arguments& args, const Tile& tile, int panel) {
     const int own = tile.first_panel + panel / Pass::OWN_SLOTS * DEPTH + panel % DEPTH;
@@ -884,74 +807,12 @@ struct Stage {
   }
 };
 
-// In global memory, the scales as stored of a tile's matrix in one slot.
-template <class Pass>
-struct MatrixScales {
-  const ScaleLayout& layout;
-  const u8* matrix;
-  i64 first_row;
-  int last_row;
-
-  __device__ MatrixScales(const Arguments& args, const Tile& tile, int slot)
-      : layout(Pass::layout(args, slot)), first_row(i64(tile.matrix) * columns(args)),
-        last_row(columns(args) - 1) {
-    matrix = Pass::scales(args, slot) + layout.find_matrix(first_row);
-  }
-  __device__ const u8* row(int row) const { return matrix + layout.in_matrix(first_row + min(row, last_row), 0); }
-};
-
-// Copies a tile's scales into each stage, if they are as stored.
-template <class Pass>
-struct StageScales : Stage<Pass>::Scales {
-  static constexpr int PANELS = Stage<Pass>::PANELS, OWN = Pass::OWN_SLOTS;
-
-  __device__ void locate(const Arguments& args, const Tile& tile) {
-    if constexpr (Pass::Unit::STORED_SCALES) {
-      UNROLL for (int slot = 0; slot < OWN; ++slot) {
-        const MatrixScales<Pass> own(args, tile, slot);
-        UNROLL for (int panel = slot; panel < PANELS; panel += OWN) {
-          const int first = Stage<Pass>::source(args, tile, panel) * 64;
-          this->open(panel, Pass::scales(args, slot), own.layout, [&](int row) { return own.row(first + row); });
-        }
-      }
-    }
-  }
-  __device__ void fill(const Arguments& args, Stage<Pass> stage, int number) const {
-    if constexpr (Pass::Unit::STORED_SCALES) {
-      if (this->in_words) {
-        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-          this->copy(panel, Pass::layout(args, panel % OWN), stage.scales(panel), number * stage.SPAN);
-        }
-      } else {
-        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-          this->copy_bytes(panel, Pass::layout(args, panel % OWN), stage.scales(panel), number * stage.SPAN);
-        }
-      }
-    }
-  }
-};
-
 // Hands a warpgroup its units of weights.
 template <class Pass>
 struct UnitReader {
   using Unit = typename Pass::Unit;
-  using Scales = typename Stage<Pass>::Scales;
   static constexpr int OWN = Pass::OWN_SLOTS;
-  // Where the scales as stored of this thread's two rows start, among their panel's.
-  int starts[OWN][2];
 
-  __device__ UnitReader(const Arguments& args, const Tile& tile) {
-    if constexpr (Unit::STORED_SCALES) {
-      UNROLL for (int slot = 0; slot < OWN; ++slot) {
-        const MatrixScales<Pass> own(args, tile, slot);
-        const int first = Stage<Pass>::source(args, tile, team() * OWN + slot) * 64;
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const int row = panel_row() + 8 * i;
-          starts[slot][i] = row * 4 * Scales::WORDS + Scales::lead(own.row(first + row));
-        }
-      }
-    }
-  }
   __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) const {
     const int unit = turn() * UNITS + i;
     UNROLL for (int slot = 0; slot < OWN; ++slot) {
@@ -959,15 +820,12 @@ struct UnitReader {
       units[slot].codes.read(stage.codes(panel, unit), stage.byte(unit));
       if constexpr (Unit::PACKED) {
         units[slot].read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
-      } else if constexpr (Unit::STORED_SCALES) {
-        const u8* scales = stage.scales(panel) + number * stage.SPAN % 4 + unit * Unit::BLOCKS;
-        units[slot].read_stored_scales(scales + starts[slot][0], scales + starts[slot][1]);
       }
     }
   }
 };
 
-// Adds one unit's products to the sums, 32 columns at a time.
+// Adds one unit's products to the sums, 32 columns at a time, for `rows` of the first USED tokens.
 template <class Pass, int USED = TOKENS>
 __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLOTS], const u8* x,
                                 int rows, float (&sums)[SLOTS][TOKENS / 2]) {
@@ -981,7 +839,8 @@ __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLO
       if (token >= USED / 2 && token >= rows) break;
       u32 pairs[4];
       if constexpr (Pass::Unit::REORDERS) {
-        const auto own = load<16, true>(x + swizzled<128>(token + lane / 4, lane % 4 * 32 + half * 16));
+        const int place = swizzled<128>(token + lane / 4, lane % 4 * 32 + half * 16);
+        const Vector<u8, 16> own = load<16, true>(x + place);
         UNROLL for (int i = 0; i < 4; ++i) pairs[i] = own.words[i];
       } else {
         load_matrices(pairs, x + swizzled<128>(token + lane % 8, half * 64 + lane / 8 * 16));
@@ -1022,7 +881,8 @@ struct Batch {
       UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
         const int slot = j / (BATCH / 2), i = j % (BATCH / 2);
         if (first / 2 + i >= TOKENS / 2) continue;
-        own_sums[(slot * BATCH + i / 4 * 8 + i % 2) * 68 + i / 2 % 2 * 8] = sums[slot][first / 2 + i];
+        const int token = i / 4 * 8 + i % 2, column = i / 2 % 2 * 8;
+        own_sums[(slot * BATCH + token) * 68 + column] = sums[slot][first / 2 + i];
       }
     }
     sync_own_team();
@@ -1041,12 +901,14 @@ struct Batch {
 // Gives the function that stores a batch. Items past an edge repeat the last row or chunk, and
 // store nothing.
 __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
-  const int chunks = columns(args) / WIDTH, first_chunk = (tile.first_panel + team() * DEPTH) * (64 / WIDTH);
+  const int chunks = columns(args) / WIDTH;
+  const int first_chunk = (tile.first_panel + team() * DEPTH) * (64 / WIDTH);
   // These land while the products are being found.
   const i64 id = checked_id(i64(tile.matrix), args.experts);
   const float down_global_scale = id >= 0 ? args.down_global_scale[id] : 0;
   return [=, &args](const Batch& batch) {
-    const int tokens = min(tile.rows - batch.first_token, BATCH), first_row = tile.first_row + batch.first_token;
+    const int tokens = min(tile.rows - batch.first_token, BATCH);
+    const int first_row = tile.first_row + batch.first_token;
     float products[ITEMS][PRODUCTS][WIDTH];
     const i64 own_row = first_row + min(batch.token(), tokens - 1);
     const int* sort_chunks_assignments_row =
@@ -1115,10 +977,10 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
   const int units = min(STAGE_UNITS, Pass::K_UNITS - first_unit);
   // A box is copied whole, even where K ends inside it.
   constexpr int BOX_UNITS = Stage<Pass>::SHARED_ROW;
-  constexpr int WEIGHT_BYTES = Stage<Pass>::PANELS * (Unit::CODE_BYTES + Unit::PACKED * Unit::SCALE_BYTES);
-  const int rows = Pass::GATHERS ? 0 : tile_rows(args);
-  barrier_arrive_expecting(filled, (units + BOX_UNITS - 1) / BOX_UNITS * BOX_UNITS * WEIGHT_BYTES +
-                                       units * rows * 128);
+  constexpr int UNIT_BYTES = Unit::CODE_BYTES + Unit::PACKED * Unit::SCALE_BYTES;
+  const int boxes = (units + BOX_UNITS - 1) / BOX_UNITS * stage.PANELS;
+  const int x_bytes = Pass::GATHERS ? 0 : units * tile_rows(args) * 128;
+  barrier_arrive_expecting(filled, boxes * BOX_UNITS * UNIT_BYTES + x_bytes);
   UNROLL for (int panel = 0; panel < stage.PANELS; ++panel) {
     const int slot = panel % Pass::OWN_SLOTS, source = stage.source(args, tile, panel);
     if constexpr (Unit::PACKED) {
@@ -1146,11 +1008,9 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
 template <class Pass>
 __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ring) {
   RowCopier<TOKENS, Pass::K, STAGE_UNITS, COPY_THREADS, true> rows;
-  StageScales<Pass> scales;
   const bool in_first_warp = !ALL_COPY || __shfl_sync(0xFFFFFFFF, threadIdx.x, 0) == MATH_THREADS;
   const auto locate = [&] {
     if constexpr (Pass::GATHERS) rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
-    scales.locate(args, tile);
   };
   // With the fewest tokens a block may have one tile, and its weights should be on their way first.
   if (TOKENS > 8) locate();
@@ -1165,14 +1025,26 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
     }
     if (TOKENS == 8 && number == 0) locate();
     if constexpr (Pass::GATHERS) rows.copy(ring.start(), number * STAGE_UNITS);
-    scales.fill(args, {ring.start()}, number);
-    if (!scales.in_words) {
-      // Only an ordinary arrival publishes ordinary stores.
-      commit_copies();
-      wait_for_copies<0>();
-      barrier_arrive(ring.filled());
-    } else if constexpr (ALL_COPY) {
-      barrier_arrive_after_copies(ring.filled());
+    if constexpr (ALL_COPY) barrier_arrive_after_copies(ring.filled());
+  }
+}
+
+// While the kernel before is still running, brings a tile's first stage of weights into L2.
+// More would only slow that kernel down.
+template <class Pass>
+__device__ inline void prefetch_weights(const Arguments& args, const Tile& tile) {
+  using Unit = typename Pass::Unit;
+  constexpr int COUNT = STAGE_UNITS < Pass::K_UNITS ? STAGE_UNITS : Pass::K_UNITS;
+  UNROLL for (int panel = 0; panel < Stage<Pass>::PANELS; ++panel) {
+    const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);
+    if constexpr (Unit::PACKED) {
+      prefetch_bulk(Pass::codes(args, slot).row(tile.matrix, source), COUNT * Unit::CODE_BYTES);
+      prefetch_bulk(Pass::scales(args, slot).row(tile.matrix, source), COUNT * Unit::SCALE_BYTES);
+    } else {
+#pragma unroll 1
+      for (int unit = 0; unit < COUNT; unit += Stage<Pass>::SHARED_ROW) {
+        prefetch_box(&Pass::codes(args, slot), tile.matrix, source * 64, unit * Unit::ROW_BYTES);
+      }
     }
   }
 }
@@ -1203,7 +1075,9 @@ __device__ inline void consume_stages(const UnitReader<Pass>& reader, Ring& ring
     ring.wait_until_filled();
     const int own = min(REST - int(warpgroup() % SPLIT) * UNITS, UNITS);
 #pragma unroll 1
-    for (int i = 0; i < own; ++i) multiply_units<Pass, USED, 1>(reader, {ring.start()}, WHOLE, i, sums);
+    for (int i = 0; i < own; ++i) {
+      multiply_units<Pass, USED, 1>(reader, {ring.start()}, WHOLE, i, sums);
+    }
     ring.free();
     ring.advance();
   }
@@ -1212,28 +1086,8 @@ __device__ inline void consume_stages(const UnitReader<Pass>& reader, Ring& ring
 template <class Pass>
 __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ring,
                                float (&sums)[SLOTS][TOKENS / 2]) {
-  const UnitReader<Pass> reader(args, tile);
+  UnitReader<Pass> reader;
   consume_stages<Pass, TOKENS>(reader, ring, sums);
-}
-
-// While the kernel before is still running, brings a tile's first stage of weights into L2.
-// More would only slow that kernel down.
-template <class Pass>
-__device__ inline void prefetch_weights(const Arguments& args, const Tile& tile) {
-  using Unit = typename Pass::Unit;
-  constexpr int COUNT = STAGE_UNITS < Pass::K_UNITS ? STAGE_UNITS : Pass::K_UNITS;
-  UNROLL for (int panel = 0; panel < Stage<Pass>::PANELS; ++panel) {
-    const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);
-    if constexpr (Unit::PACKED) {
-      prefetch_bulk(Pass::codes(args, slot).row(tile.matrix, source), COUNT * Unit::CODE_BYTES);
-      prefetch_bulk(Pass::scales(args, slot).row(tile.matrix, source), COUNT * Unit::SCALE_BYTES);
-    } else {
-#pragma unroll 1
-      for (int unit = 0; unit < COUNT; unit += Stage<Pass>::SHARED_ROW) {
-        prefetch_box(&Pass::codes(args, slot), tile.matrix, source * 64, unit * Unit::ROW_BYTES);
-      }
-    }
-  }
 }
 
 extern "C" __global__ void __launch_bounds__(256, 2)

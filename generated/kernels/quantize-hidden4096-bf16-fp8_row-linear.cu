@@ -299,7 +299,7 @@ __device__ inline u32 e2m1_magnitude(float a) {
 }
 
 // An E2M1 value divided by 64 is an E4M3 value, with its code in bits 2 to 4. This rounds `a` to
-// one, for a under 7/64: next to 2^22 times a number, only one bit of that number's mantissa is left.
+// one, for a under 7/64. Beside 2^22 times itself, a number keeps only one bit of its mantissa.
 __device__ inline float e2m1_as_e4m3(float a) {
   const float normal = fmaxf(a, 0x1.8p-6f);
   return fmaf(normal, 0x1p22f, -fmaf(normal, 0x1p22f, -a));
@@ -326,12 +326,15 @@ __device__ inline auto encode(const float (&values)[N], float high, float low) {
       word = Element::pack(scaled);
     } else {
 #if HAS_FP4_CVT
-      UNROLL for (int i = 0; i < COUNT; i += 2) word |= cvt_e2m1x2(scaled[i], scaled[i + 1]) << 4 * i;
+      UNROLL for (int i = 0; i < COUNT; i += 2) {
+        word |= cvt_e2m1x2(scaled[i], scaled[i + 1]) << 4 * i;
+      }
 #elif HAS_FP8_CVT
       // Even values, then odd ones. One conversion packs two magnitudes, or two signs.
       float sizes[2][4] = {}, signs[2][4] = {};
       UNROLL for (int i = 0; i < COUNT; ++i) {
-        const float a = times(signs[i % 2][i / 2] = values[first + i], high / 64, low / 64);
+        const float x = values[first + i], a = times(x, high / 64, low / 64);
+        signs[i % 2][i / 2] = x;
         sizes[i % 2][i / 2] = e2m1_as_e4m3(SPLIT ? a : fminf(a, 6.0f / 64));
       }
       word = (e4m3::pack(sizes[0]) >> 2) + e4m3::pack(sizes[1]) * 4;
@@ -375,7 +378,8 @@ __device__ inline auto quantize_by(const float (&values)[N], float divisor, floa
   UNROLL for (int i = 0; i < N; ++i) dividends[i] = values[i];
   constexpr bool IS_FP4 = Element::PER_WORD == 8;
   // E2M1 needs no care for a large `amax`, since whatever would saturate is clamped.
-  const bool is_extreme = (divisor < 0x1p-60f) | ((IS_FP4 ? divisor : fmaxf(divisor, amax)) > 0x1p60f);
+  const float largest = IS_FP4 ? divisor : fmaxf(divisor, amax);
+  const bool is_extreme = (divisor < 0x1p-60f) | (largest > 0x1p60f);
   if (is_extreme | (IS_FP4 && amax > 6.5f * divisor)) {
     if (is_extreme) {
       divide_outright(dividends, divisor);

@@ -21,7 +21,8 @@ __device__ inline void barrier_init(unsigned long long* barrier, int arrivals) {
 }
 
 __device__ inline void barrier_arrive(unsigned long long* barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(barrier)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"
+               :: "r"(shared_address(barrier)) : "memory");
 }
 
 __device__ inline void barrier_arrive_expecting(unsigned long long* barrier, int bytes) {

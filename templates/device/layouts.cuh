@@ -66,7 +66,8 @@ struct ScaleLayout {
     return matrix * matrix_stride;
   }
   __device__ i64 in_matrix(i64 row, u32 column) const {
-    return tiles_per_row ? tiled_offset(row, column, tiles_per_row) : row * row_stride + column * column_stride;
+    return tiles_per_row ? tiled_offset(row, column, tiles_per_row)
+                         : row * row_stride + column * column_stride;
   }
   __device__ i64 offset(i64 row, u32 column) const {
     const i64 start = find_matrix(row);

@@ -91,8 +91,11 @@ __device__ inline unsigned max_bf16x2(unsigned a, unsigned b) {
 template <bool HIGH>
 __device__ inline unsigned repeat_half(unsigned pair) {
   unsigned result;
-  if (HIGH) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h}; }" : "=r"(result) : "r"(pair));
-  else asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l}; }" : "=r"(result) : "r"(pair));
+  if constexpr (HIGH) {
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h}; }" : "=r"(result) : "r"(pair));
+  } else {
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l}; }" : "=r"(result) : "r"(pair));
+  }
   return result;
 }
 

@@ -86,7 +86,9 @@ struct RowCopier {
   const u8* rows[OWN_ROWS];
   int tile_rows;
 
-  __device__ static int row(int i) { return (threadIdx.x % THREADS / 8 + i * ROWS_AT_ONCE) % TOKENS; }
+  __device__ static int row(int i) {
+    return (threadIdx.x % THREADS / 8 + i * ROWS_AT_ONCE) % TOKENS;
+  }
 
   // `locate` gives the address of a row, or null for a row of zeros.
   template <class Locate>
@@ -137,23 +139,26 @@ struct ScaleCopier {
       in_words &= layout.column_step() == 1 && (u64(own) % 4 == 0 || may_lead);
     }
   }
-  __device__ void copy(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
+  // From column `first` on. Past the last there are zeros.
+  __device__ void copy(int panel, const ScaleLayout& layout, u8* target, u32 first) const {
     UNROLL for (int j = 0; j < PER_PANEL * ((WORDS + LANES - 1) / LANES); ++j) {
       const int i = j % PER_PANEL, word = j / PER_PANEL * LANES + threadIdx.x % LANES;
       if (WORDS % LANES && word >= WORDS) continue;
       const u8* own = rows[panel][i];
-      const int quad = first_column / 4 + word, column = 4 * quad - lead(own);
+      const int quad = first / 4 + word, column = 4 * quad - lead(own);
       const u8* source = own - lead(own) + quad * (layout.tiles_per_row ? 512 : 4);
-      copy_word_async(target + (row(i) * WORDS + word) * 4, source, max(min(COLUMNS - column, 4), 0));
+      const int live = max(min(COLUMNS - column, 4), 0);
+      copy_word_async(target + (row(i) * WORDS + word) * 4, source, live);
     }
   }
-  __device__ void copy_bytes(int panel, const ScaleLayout& layout, u8* target, u32 first_column) const {
+  __device__ void copy_bytes(int panel, const ScaleLayout& layout, u8* target, u32 first) const {
     UNROLL for (int i = 0; i < PER_PANEL; ++i) {
 #pragma unroll 1
       for (int byte = 0; byte < 4 * WORDS; ++byte) {
         if (byte / 4 % LANES != threadIdx.x % LANES) continue;
-        const u32 column = first_column / 4 * 4 + byte - lead(rows[panel][i]);
-        target[row(i) * WORDS * 4 + byte] = column < COLUMNS ? rows[panel][i][layout.in_row(column)] : 0;
+        const u8* own = rows[panel][i];
+        const u32 column = first / 4 * 4 + byte - lead(own);
+        target[row(i) * WORDS * 4 + byte] = column < COLUMNS ? own[layout.in_row(column)] : 0;
       }
     }
   }

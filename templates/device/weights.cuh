@@ -115,8 +115,8 @@ struct StoredFp4Codes {
       const int half = j / 2, row = j % 2, own_row = panel_row() + 8 * row;
       UNROLL for (int step = 2 * half; step < 2 * half + 2; ++step) {
         if constexpr (REORDERS) {
-          const u32 word = load<8, true>(rows + swizzled<PITCH>(own_row, byte + 8 * lane)).words[half];
-          codes[step][row] = word >> step % 2 * 16;
+          const auto piece = load<8, true>(rows + swizzled<PITCH>(own_row, byte + 8 * lane));
+          codes[step][row] = piece.words[half] >> step % 2 * 16;
         } else {
           const auto piece = load<16, true>(rows + swizzled<PITCH>(own_row, byte + 16 * half));
           const u32* words = piece.words + step % 2 * 2;
@@ -161,8 +161,8 @@ struct E4m3Scales {
   // bits 7 to 14 of that f16. The bf16 has the same ones, under three 1 bits.
   template <class T>
   __device__ static u32 from_packed(u32 bytes, int odd) {
-    if constexpr (Pairs<T>::IS_BF16) return mask_and_set(odd ? bytes >> 4 : bytes << 4, 0x0FF00FF0, 0x70007000);
-    else return (odd ? bytes >> 1 : bytes << 7) & 0x7F807F80;
+    if constexpr (!Pairs<T>::IS_BF16) return (odd ? bytes >> 1 : bytes << 7) & 0x7F807F80;
+    else return mask_and_set(odd ? bytes >> 4 : bytes << 4, 0x0FF00FF0, 0x70007000);
   }
 };
 
@@ -217,7 +217,9 @@ struct Weights {
       // In place of the scale, what brings FP4 codes to their values in f16: 2^14 or 2^7.
       const u32 both = !SCALES_SUMS ? scales[step * BLOCKS / 4] : PACKED ? 0x74007400 : 0x58005800;
       UNROLL for (int pair = 0; pair < 4; ++pair) {
-        const auto own = [&](u32 rows) { return pair % 2 ? repeat_half<true>(rows) : repeat_half<false>(rows); };
+        const auto own = [&](u32 rows) {
+          return pair % 2 ? repeat_half<true>(rows) : repeat_half<false>(rows);
+        };
         if constexpr (Codes::OFFSET) {
           const u32 offsets = Pairs<T>::multiply(both, Codes::template MINUS_OFFSET<T>);
           pairs[pair] = Pairs<T>::fma(pairs[pair], own(both), own(offsets));

@@ -69,7 +69,9 @@ inline void prefetch_map(const TensorMap*) {}
 inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
   const auto rows = mirgen_emulator::warp_exchange("stmatrix", ~0u, row);
   const int lane = mirgen_emulator::lane();
-  for (int m = 0; m < 4; ++m) static_cast<unsigned*>(rows.values[8 * m + lane / 4])[lane % 4] = pairs[m];
+  for (int m = 0; m < 4; ++m) {
+    static_cast<unsigned*>(rows.values[8 * m + lane / 4])[lane % 4] = pairs[m];
+  }
 }
 
 template <int REGISTERS, bool MORE> void set_registers() {
