@@ -120,6 +120,20 @@ __device__ inline void sum_before(int (&values)[N], int (&totals)[N]) {
   }
 }
 
+// What the warp's first `count` assignments come to for one expert. Each lane brings its own
+// expert, doubled, and plus one if no lane before it has the same.
+struct Standing {
+  int rows = 0, rows_before = 0, experts_before = 0;
+
+  __device__ Standing(int expert, int own, int count) {
+    for (int lane = 0; lane < count; ++lane) {
+      const int other = __shfl_sync(0xFFFFFFFF, own, lane);
+      rows += other >> 1 == expert;
+      if (other >> 1 < expert) ++rows_before, experts_before += other & 1;
+    }
+  }
+};
+
 // An assignment's row is its expert's offset, plus that expert's assignments in earlier chunks,
 // in earlier warps of this chunk, and earlier in this warp's run.
 __device__ __forceinline__ void sort_chunks_kernel_body(
@@ -179,9 +193,32 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
     i64 tokens,
     i64 chunks,
     i64 experts,
-#line 51
+#line 65
     int first_expert) {
   const int expert_count = experts, lane = threadIdx.x % 32;
+  // At the first few tokens the time is latency, and a warp that holds every id needs no barrier.
+  if (const int count = min(tokens * TOP_K, 33LL); count <= 32) {
+    const i64 id = lane < count ? ids[lane / TOP_K * ids_stride0 + lane % TOP_K] : -1;
+    const bool is_kept = u64(id) - first_expert < expert_count;
+    // Dropped ids sort last.
+    const int chosen = is_kept ? id - first_expert : expert_count;
+    const int rank = __popc(__match_any_sync(0xFFFFFFFF, chosen) & ((1u << lane) - 1));
+    const int own = 2 * chosen + (rank == 0);
+    if (threadIdx.x >= THREADS - 32) {
+      const int row = Standing(chosen, own, count).rows_before + rank;
+      if (lane < count) assignments[row] = is_kept ? lane : DROPPED;
+      if (lane < count) owners[row] = is_kept ? chosen : DROPPED;
+    }
+    for (int expert = threadIdx.x; expert - lane < expert_count; expert += THREADS) {
+      const Standing standing(expert, own, count);
+      if (expert >= expert_count) continue;
+      counts[expert] = standing.rows;
+      offsets[expert] = standing.rows_before;
+      scale_offsets[expert] = standing.experts_before * SCALE_TILE_ROWS;
+    }
+    return;
+  }
+
   // For each expert: from a place in the sorted chunk to a row of the result.
   int* shifts = reinterpret_cast<int*>(dynamic_shared());
   u16* tallies = reinterpret_cast<u16*>(shifts + expert_count);

@@ -82,6 +82,8 @@ def _grouped(problem: Problem) -> Iterator[Rule]:
     if weight_kind(problem) == "plain":
         # With nothing to decode, spare tokens cost next to nothing.
         yield _up_to(problem, 4, fit(problem, True, 8, slots=2, units=2, blocks=2))
+        # Half as wide as the next, so that a stage reads twice as far along each row.
+        yield _up_to(problem, 32, fit(problem, True, 96, slots=2, units=2))
     else:
         for rows, tokens in ((5, 8), (26, 32), (36, 48), (52, 64)):
             yield _up_to(problem, rows, fit(problem, True, tokens, slots=2, units=4, blocks=2))
