@@ -104,19 +104,27 @@ def plan_of(operator, *args, **kwargs):
     return operator._launcher._plan(tuple(given.arguments.values()), None, None).variant.plan
 
 
-def each_schedule(backend, operator, *args, repeats=0, **kwargs):
-    """The result of each schedule that the back end can run, which its `repeats` must equal.
+def schedules_of(backend, operator, *args, sample=False, **kwargs):
+    """The names of the schedules that the back end can run for these arguments.
 
     `operator` is a decorated one, not a generated launcher. The reference has no schedules.
+    With `sample`, the emulator takes only one schedule of each family, to save compiling.
     """
-    args, kwargs = backend.put(args), {name: backend.put(one) for name, one in kwargs.items()}
     kernels = [one for one in plan_of(operator, *args, **kwargs).kernels if one.schedule]
     capability = (gpu(0) if backend.name == "cupy" else Emulator()).target.capability
     names = [one.schedule for one in kernels if capability == 90 or not one.hopper]
     if backend.name == "emulator900":
         names = [one.schedule for one in kernels if one.hopper] or names[:1]
+    if sample and backend.name != "cupy":
+        names = list({name.partition("_")[0]: name for name in names}.values())
     assert names
-    for name in [None] if backend.name == "reference" else dict.fromkeys(names):
+    return [None] if backend.name == "reference" else list(dict.fromkeys(names))
+
+
+def each_schedule(backend, operator, *args, repeats=0, sample=False, **kwargs):
+    """The result of each of `schedules_of`, which its `repeats` must equal."""
+    args, kwargs = backend.put(args), {name: backend.put(one) for name, one in kwargs.items()}
+    for name in schedules_of(backend, operator, *args, sample=sample, **kwargs):
         with operator._launcher.forcing(name):
             first = backend.get(operator(*args, **kwargs))
             for _ in range(repeats):

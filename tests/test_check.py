@@ -122,11 +122,12 @@ def test_correct_products_pass(words):
 
 
 @pytest.mark.parametrize(
-    "edit", [("* 128.0f", "* 128.128f"), ("i64(tile.matrix)", "i64(tile.group)")]
+    "edit", [("* 32.0f", "* 32.032f"), ("i64(tile.matrix)", "i64(tile.group)")]
 )
 def test_a_fault_in_any_one_schedule_of_a_product_is_caught(edit):
     words = "grouped_matmul out_features=24 b=nvfp4 alphas=f32"
     kernels = small_variant(words)[1].plan.kernels
+    assert all(edit[0] in one.source for one in kernels)
     for name in {one.schedule for one in kernels if one.runs_on(EMULATOR.capability)}:
         launcher, variant = small_variant(words)
         planted = [

@@ -14,6 +14,7 @@ from product_support import (
     product,
     random_weight,
     scattered_groups,
+    schedules_of,
     wide,
 )
 from support import assert_same, bf16, f32, normal
@@ -129,6 +130,53 @@ def test_a_residual_in_place(backend):
     assert not plan_of(add_projection, x, weight, residual).temporaries
     add_projection(x, weight, residual)
     assert_product(backend.get(residual), wide(before) + Y)
+
+
+@pytest.mark.backends("reference", "emulator900", "cupy")
+@pytest.mark.parametrize("columns", [131, 264])
+def test_loads_by_tile_row_column_and_element(backend, columns):
+    """Some are the same all over a tile, and are made before its products."""
+
+    @mg.operator(
+        x=ROWS,
+        bank=mg.Tensor(mg.mxfp4, matrices, columns, K),
+        single=mg.Tensor(mg.f32, 1),
+        by_matrix=mg.Tensor(mg.i32, matrices),
+        table=mg.Tensor(mg.f32, 4),
+        by_row=mg.Tensor(mg.f32, tokens),
+        by_column=mg.Tensor(mg.bf16, columns),
+        bias=mg.Tensor(mg.f32, matrices, columns),
+        residual=mg.Tensor(mg.f32, tokens, columns, mutable=True),
+        places=mg.Tensor(mg.i32, tokens),
+        **GROUPED,
+    )
+    def busy(
+        x, bank, single, by_matrix, table, by_row, by_column, bias, residual, places,
+        indices, rows, offsets,
+    ):  # fmt: skip
+        groups = mg.Groups(rows, offsets, indices)
+        y = mg.matmul(x, bank, groups) * table[by_matrix[groups.index]][:, None] * single
+        y = y * by_row[:, None] + by_column + bias[groups.index] + residual
+        residual.store(y)
+        return mg.scatter(y.to(mg.bf16), places, (tokens,))
+
+    bank, single = random_weight("mxfp4", 3, columns, K), np.array([0.5], f32)
+    by_matrix, table = np.array([3, 0, 2], np.int32), np.array([2, 9, -1, 0.75], f32)
+    by_row, by_column = normal(TOKENS, dtype=f32), normal(columns)
+    bias, before = normal(3, columns, dtype=f32), normal(TOKENS, columns, dtype=f32)
+    places = np.random.default_rng(0).permutation(TOKENS).astype(np.int32)
+    y, matrix = grouped_product(X, bank, *GROUPS)
+    y = y * (table[by_matrix[matrix]] * single * by_row)[:, None] + wide(by_column) + bias[matrix]
+    live, scattered = matrix[:, None] >= 0, np.zeros_like(y)
+    scattered[places] = np.where(live, y + before, 0)
+    loaded = (X, bank, single, by_matrix, table, by_row, by_column, bias)
+    assert not plan_of(busy, *loaded, before, places, *GROUPS).temporaries
+    for name in schedules_of(backend, busy, *loaded, before, places, *GROUPS, sample=True):
+        residual = backend.put(before)
+        with busy._launcher.forcing(name):
+            result = busy(*backend.put(loaded), residual, *backend.put((places, *GROUPS)))
+        assert_product(backend.get(result), scattered)
+        assert_product(backend.get(residual), before + live * y, f32)
 
 
 def test_x_updated_in_place_by_its_own_product(backend):
@@ -268,7 +316,7 @@ def test_a_spec_may_fix_the_tile(backend, tile):
 
     x, weight = normal(37, 192), random_weight("nvfp4", 264, 192)
     names = {kernel.schedule for kernel in plan_of(tiled_product, x, weight).kernels}
-    assert names == {f"{family}_{tile[1]}x{tile[0]}" for family in ("wgmma", "mma")} | {
+    assert names == {f"{family}_{tile[1]}x{tile[0]}" for family in ("tma", "mma")} | {
         "unaligned_64x32"
     }
     assert_product(backend.run(tiled_product, x, weight), product(x, weight))

@@ -144,3 +144,34 @@ def test_quotients_round_as_a_division_does_at_every_threshold(backend, element,
     x = np.pad(x, [(0, 0), (0, -x.shape[1] % 16)])
     q = backend.run(quantize_f32, x, element)
     assert_same(q, formulas.quantize(x, q.format))
+
+
+@mg.operator(
+    x=mg.Tensor(mg.f32, mg.Dim("rows"), 160),
+    g=mg.Tensor(mg.f32, 1),
+)
+def quantize_f32_to_fp4(x, g):
+    return {"nvfp4": mg.quantize(x, mg.nvfp4, g), "mxfp4": mg.quantize(x, mg.mxfp4, rule="floor")}
+
+
+def test_f32_values_beside_each_e2m1_tie_and_level(backend):
+    """Under every block scale, and in blocks that saturate it, are infinite, or hold a NaN."""
+    rng = np.random.default_rng(0)
+    marks = np.array([*formulas.thresholds(mg.e2m1), 0, 0.5, 1, 1.5, 2, 3, 4, 6, 6.5, 7, 8], f32)
+    e4m3_scales = formulas.scale_value(np.arange(1, 127, dtype=np.uint8), mg.nvfp4)
+    for g in GLOBAL_SCALES:
+        with np.errstate(over="ignore", invalid="ignore"):
+            scales = np.append(e4m3_scales.astype(f32) * f32(g), 2.0 ** np.arange(-134, 128, 3))
+            scales = scales.astype(f32).repeat(10)[:, None]
+            x = rng.choice(marks, (len(scales), 32)) * scales
+            x = np.clip(x.view(np.int32) + rng.integers(-2, 3, x.shape), 0, 0x7F800000)
+            x = x.astype(np.int32).view(f32)
+            # Most blocks get exactly their scale, which makes the ties true ones.
+            fitted = np.arange(len(x)) % 10 < 8
+            x[fitted] = np.minimum(x, 6 * scales)[fitted]
+            x[fitted, ::16] = 6 * scales[fitted]
+        x[9::30, 5], x[19::30, 6] = np.inf, np.nan
+        x = as_rows(np.copysign(x, rng.choice([f32(-1), f32(1)], x.shape)).ravel(), mg.nvfp4)
+        q = backend.run(quantize_f32_to_fp4, x, np.array([g], f32))
+        assert_same(q.nvfp4, formulas.quantize(x, mg.nvfp4, g))
+        assert_same(q.mxfp4, formulas.quantize(x, mg.mxfp4, rule="floor"))

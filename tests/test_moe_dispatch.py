@@ -1,9 +1,14 @@
 import numpy as np
 import pytest
+from product_support import plan_of
 from support import assert_same, shifted, spaced
 
 import mirgen as mg
 from mirgen import ops
+from mirgen.language.dims import evaluate
+from mirgen.runtime.nvrtc import compile_cubin
+from mirgen.runtime.targets import TARGETS
+from mirgen.specs.dispatch import moe_dispatch
 
 
 def exact_dispatch(ids, experts, first=0):
@@ -55,6 +60,21 @@ def test_repeated_and_high_ids_are_counted(backend):
     assert assert_dispatches(backend, np.zeros((2, 2), np.int32), 2).counts[0] == 4
     counts = assert_dispatches(backend, np.array([[1024, 0]], np.int32), 1025).counts
     assert counts[0] == counts[1024] == 1
+
+
+@pytest.mark.parametrize("experts", [5, 2100, 4096])
+def test_chunks_that_keep_all_some_or_none_of_their_ids(backend, experts):
+    """At 2,100 experts, only the sorted chunk takes shared memory past the default 48 KiB."""
+    ids = np.random.default_rng(0).integers(experts, size=(4 * 256 + 1, 8), dtype=np.int32)
+    ids[:256], ids[512:768:2], ids[768:1024], ids[-1] = -1, experts, experts - 1, -1
+    assert_dispatches(backend, ids, experts)
+    assert_dispatches(backend, np.full_like(ids, -1), experts)
+
+
+def test_the_most_experts_fit_in_the_shared_memory_of_every_target():
+    kernel = plan_of(moe_dispatch, random_ids(1, 4), 4096).kernels[-1]
+    fixed = compile_cubin(kernel.source, TARGETS[0]).resources[kernel.entry].shared_bytes
+    assert 0 < fixed <= 99 * 1024 - evaluate(kernel.shared_bytes, {"experts": 4096})
 
 
 def test_scale_offsets_start_whole_tiles(backend):

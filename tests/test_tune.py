@@ -48,7 +48,7 @@ def times(backend, mirgen, instant_compiler, monkeypatch, tmp_path):
     monkeypatch.setattr(bench_module, "_l2_bytes", lambda: 1)
     monkeypatch.setattr(tune_module, "seconds_per_call", clock)
     monkeypatch.setattr(candidates, "row_requests", lambda launch: ROW_REQUESTS)
-    monkeypatch.setattr(search, "_WGMMA_SHAPES", {16: [(1, 2, 1, 1, 2)]})
+    monkeypatch.setattr(search, "_HOPPER_SHAPES", {16: [(1, 2, 1, 1, 2)]})
     return times
 
 
