@@ -124,18 +124,24 @@ def _cheapest(
     tilings: Sequence[Tiling], counts: Sequence[int], cost: Callable[[Tiling, int], float]
 ) -> list[Tiling]:
     """A tiling for each row count, out of as few as serve."""
-    costs = {one: [cost(one, rows) for rows in counts] for one in tilings}
-    least = [*map(min, zip(*costs.values(), strict=True))]
+    tilings = list(dict.fromkeys(tilings))
+    kept = list(range(len(tilings)))
+    # For each count, the cost and number of each tiling that is kept, cheapest first.
+    rankings = [sorted((cost(tilings[number], rows), number) for number in kept) for rows in counts]
+    least = [ranking[0][0] for ranking in rankings]
 
-    def loss_without(dropped: Tiling) -> float:
-        rest = zip(*(own for one, own in costs.items() if one is not dropped), strict=True)
-        losses = [min(own) / best for own, best in zip(rest, least, strict=True)]
+    def loss_without(dropped: int) -> float:
+        losses = [
+            ranking[1 if ranking[0][1] == dropped else 0][0] / best
+            for ranking, best in zip(rankings, least, strict=True)
+        ]
         # The fewest rows and the most are so common that any loss there is too much.
         return max(losses) if losses[0] == losses[-1] == 1 else _WORTHWHILE
 
-    while len(costs) > 1 and loss_without(spare := min(costs, key=loss_without)) < _WORTHWHILE:
-        del costs[spare]
-    return [min(costs, key=lambda one: costs[one][place]) for place in range(len(counts))]
+    while len(kept) > 1 and loss_without(spare := min(kept, key=loss_without)) < _WORTHWHILE:
+        kept.remove(spare)
+        rankings = [[one for one in ranking if one[1] != spare] for ranking in rankings]
+    return [tilings[ranking[0][1]] for ranking in rankings]
 
 
 def _ranges(problem: Problem, counts: Sequence[int], best: Sequence[Tiling]) -> Iterator[Rule]:

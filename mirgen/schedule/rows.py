@@ -29,7 +29,7 @@ class RowSchedule:
     slices: int
     # Whether a thread's share of a row stays in registers; if not, each pass reads it again.
     resident: bool
-    # Whether ptxas should keep loads ahead of a row's barrier, and not delay them to save registers.
+    # Whether ptxas should keep loads ahead of a row's barrier, not delay them to save registers.
     # In larger blocks those registers would cost a whole block of occupancy.
     loads_early: bool
     reason: str
