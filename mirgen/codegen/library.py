@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 import attrs
@@ -72,14 +72,37 @@ def helper_names() -> frozenset[str]:
 
 def helpers_for(codes: Iterable[str]) -> str:
     """The definitions that `codes` need, directly or not, each before its uses."""
-    wanted = set().union(*map(words_of, codes))
+    paragraphs = (paragraph for code in codes for paragraph in code.split("\n\n"))
+    return _definitions_of(frozenset().union(*map(_names_in, paragraphs)))
+
+
+@cache
+def _features() -> list[tuple[str, str]]:
+    """The name and text of each."""
+    return [(_NAME.findall(text)[-1][0], text) for text in _definitions("features")]
+
+
+@cache
+def _defined_names() -> frozenset[str]:
+    return helper_names() | {name for name, _ in _features()}
+
+
+# Kernels of one template have most of their paragraphs in common.
+@lru_cache(maxsize=1024)
+def _names_in(paragraph: str) -> frozenset[str]:
+    return words_of(paragraph) & _defined_names()
+
+
+@lru_cache(maxsize=128)
+def _definitions_of(names: frozenset[str]) -> str:
+    wanted = set(names)
     used = []
     for helper in reversed(_helpers()):
         if helper.name in wanted:
             wanted |= helper.words
             used.append(helper)
     used.reverse()
-    parts = [text for text in _definitions("features") if _NAME.findall(text)[-1][0] in wanted]
+    parts = [text for name, text in _features() if name in wanted]
     if instructions := [helper.text for helper in used if helper.is_instruction]:
         parts.append("#ifdef __CUDACC__  // The emulator brings its own instructions.")
         parts += [*instructions, "#endif"]

@@ -1,6 +1,6 @@
 """The Jinja environment of mirgen's own templates."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jinja2
@@ -31,6 +31,12 @@ def _environment() -> jinja2.Environment:
 
 
 def _statements(lines: list[str], indent: int = 2) -> str:
+    return _indented(tuple(lines), indent)
+
+
+# The tilings of a product have the same statements.
+@lru_cache(maxsize=64)
+def _indented(lines: tuple[str, ...], indent: int) -> str:
     wrapped = (part for line in lines for part in wrap(line, indent))
     return "\n".join(" " * indent + line if line else "" for line in wrapped).strip("\n")
 

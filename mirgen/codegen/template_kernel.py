@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -182,9 +183,7 @@ def _context(launch: TemplateLaunch) -> dict[str, Any]:
 def _render(declaration: Declaration, context: dict[str, Any]) -> str:
     path = template_path(declaration)
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        environment = new_environment(jinja2.DictLoader({}), extensions=[_LineMarks])
-        marked = environment.from_string(text).render(context)
+        marked = _compiled(path.read_text(encoding="utf-8-sig")).render(context)
     except jinja2.TemplateSyntaxError as error:
         raise MirgenError(f"{path.name}:{error.lineno}: {error.message}") from None
     except Exception as error:  # noqa: BLE001 (a template may raise anything)
@@ -192,6 +191,12 @@ def _render(declaration: Declaration, context: dict[str, Any]) -> str:
         lines = [line for frame, line in frames if frame.f_code.co_filename == "<template>"]
         raise MirgenError(f"{path.name}:{lines[-1] if lines else 1}: {error}") from None
     return "\n".join(_with_line_directives(marked, path.name))
+
+
+# By text and not by path, since an author may edit the file between calls.
+@lru_cache(maxsize=32)
+def _compiled(text: str) -> jinja2.Template:
+    return new_environment(jinja2.DictLoader({}), extensions=[_LineMarks]).from_string(text)
 
 
 def _with_line_directives(marked: str, file: str) -> Iterator[str]:

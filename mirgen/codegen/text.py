@@ -54,7 +54,9 @@ def identifier(hint: str) -> str:
 
 def comment(text: str) -> str:
     """`text` as the rest of a `//` line. A final backslash would swallow the next line."""
-    line = "".join(letter if letter.isprintable() else " " for letter in text).rstrip()
+    if not text.isprintable():
+        text = "".join(letter if letter.isprintable() else " " for letter in text)
+    line = text.rstrip()
     return f"{line}." if line.endswith(("\\", "??/")) else line
 
 

@@ -75,7 +75,9 @@ class Package:
 
     def _plan(self, data: Any) -> Plan:
         plan: Plan = from_data(data)
-        kernels = [attrs.evolve(one, source=self._text(one.source)) for one in plan.kernels]
+        # Several rules may share a kernel's file.
+        text = functools.cache(self._text)
+        kernels = [attrs.evolve(one, source=text(one.source)) for one in plan.kernels]
         return attrs.evolve(plan, kernels=tuple(kernels))
 
     def _text(self, name: str) -> str:
