@@ -111,7 +111,8 @@ class Callbacks:
         position = Position.of([row, column], first.shape)
         statements = [store_statement(lowering, store, position, width) for store in stores]
         _lower(lowering, [node for store in stores for node in store.roots], known)
-        products = [one for one in locals.all if one.definition in map(known.get, gains)]
+        sums = [known[node] for node in gains]
+        products = [one for one in locals.all if one.definition in sums]
         live = locals.scalar(
             "live", "bool", f"{own_chunk} < chunks && batch.token() < tokens", spread
         )

@@ -17,7 +17,8 @@ class Fields:
     def __init__(self, prefix: str, spanning: frozenset[str], reserved: Iterable[str]) -> None:
         self._prefix = prefix
         self._spanning = spanning
-        self._namer = Namer(reserved)
+        self._reserved = frozenset(reserved)
+        self._namer = Namer(self._reserved)
         self._fields: dict[tuple[Field, str], tuple[str, str]] = {}
 
     def add(self, field: Field, type: str, hint: str, *, exact: bool = False) -> str:
@@ -26,6 +27,16 @@ class Fields:
         if key not in self._fields:
             self._fields[key] = (type, hint if exact else self._namer.take(hint))
         return self._prefix + self._fields[key][1]
+
+    def blank(self) -> Fields:
+        """Fields of the same kernel, with none added yet."""
+        return Fields(self._prefix, self._spanning, self._reserved)
+
+    def absorb(self, other: Fields) -> bool:
+        """Adds the fields of `other`, and says whether each has the same name here."""
+        for (field, hint), (type, _) in other._fields.items():
+            self.add(field, type, hint)
+        return other._fields.items() <= self._fields.items()
 
     def address(self, buffer: Buffer, writes: bool) -> str:
         field, type = address_field(buffer, writes)

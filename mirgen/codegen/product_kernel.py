@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import attrs
 
-from mirgen.codegen.callbacks import Callbacks
 from mirgen.codegen.fields import Fields
+from mirgen.codegen.fingerprint import fingerprint
 from mirgen.codegen.fusion import Job, jobs_of, products_in, same_rows
 from mirgen.codegen.library import helper_names
 from mirgen.codegen.plan import Field, Kernel
 from mirgen.codegen.rendering import render_cuda
 from mirgen.codegen.row_kernel import RESERVED
+from mirgen.codegen.shared_callbacks import Lowered, SharedCallbacks
 from mirgen.codegen.text import identifier
 from mirgen.language.dims import Term, ceil_divide, join, spell, term_of
 from mirgen.language.graph import Node, Program, RowLaunch, reachable
@@ -40,13 +42,34 @@ def write_product_kernels(
     program: Program, launch: RowLaunch, previous: RowLaunch | None, rules: Sequence[Rule] = ()
 ) -> list[Kernel]:
     """`previous` is the launch just before, if it is a known one."""
-    jobs, problem = jobs_of(launch), problem_of(launch)
     early = _knows_tiles_early(launch, previous)
+    # Tuned rules are written once, and an operator's own kernels name its variant.
+    if rules or launch.declaration is program.declaration:
+        return _write(program, launch, early, rules)
+    return list(_write_step(_Step(fingerprint(program, launch), program, launch), early))
+
+
+@attrs.frozen
+class _Step:
+    fingerprint: Hashable
+    program: Program = attrs.field(eq=False)
+    launch: RowLaunch = attrs.field(eq=False)
+
+
+# The variants of a pipeline often differ in only one of its steps.
+@lru_cache(maxsize=16)
+def _write_step(step: _Step, early: bool) -> tuple[Kernel, ...]:
+    return tuple(_write(step.program, step.launch, early, ()))
+
+
+def _write(program: Program, launch: RowLaunch, early: bool, rules: Sequence[Rule]) -> list[Kernel]:
+    jobs, problem = jobs_of(launch), problem_of(launch)
     written: dict[Tiling, Kernel] = {}
+    lowered: Lowered = {}
     kernels = []
     for rule in rules or choose_products(problem, launch):
         if rule.tiling not in written:
-            writer = _Writer(program, launch, jobs, problem, rule.tiling)
+            writer = _Writer(program, launch, jobs, problem, rule.tiling, lowered)
             written[rule.tiling] = writer.kernel(early)
         kernels.append(
             attrs.evolve(
@@ -120,13 +143,14 @@ class _Writer:
         jobs: Sequence[Job],
         problem: Problem,
         tiling: Tiling,
+        lowered: Lowered,
     ) -> None:
         self._program, self._launch, self._jobs = program, launch, jobs
         self._problem, self._tiling = problem, tiling
         spanning = program.declaration.spanning_dims(program.settings)
         self._fields = Fields("args.", spanning, RESERVED | helper_names())
         written = frozenset(store.buffer for store in launch.stores)
-        self._callbacks = Callbacks(self._fields, written, program.names)
+        self._callbacks = SharedCallbacks(self._fields, written, program.names, lowered)
 
     def kernel(self, early: bool) -> Kernel:
         program, declaration = self._program, self._launch.declaration
