@@ -1,5 +1,7 @@
 """The variants and calls that `mirgen check` tries."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 

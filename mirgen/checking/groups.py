@@ -1,5 +1,7 @@
 """Finds the parameters that describe a program's groups, and makes values for them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 import numpy as np

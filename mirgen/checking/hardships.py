@@ -1,5 +1,7 @@
 """Turns plausible arguments into awkward ones."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

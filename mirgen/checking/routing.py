@@ -1,5 +1,7 @@
 """The integers that place a grouped product's rows, as a router and dispatch would make them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Plausible arguments for any variant."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping
 from typing import Any

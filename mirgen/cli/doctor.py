@@ -4,7 +4,6 @@ import os
 import platform
 import tempfile
 from collections.abc import Callable
-from importlib import metadata
 
 import typer
 
@@ -49,6 +48,8 @@ def _report(subject: str, examine: Callable[[], str], needed: bool = True) -> st
 
 
 def _packages() -> str:
+    from importlib import metadata  # Slow to import, and few commands need it.
+
     versions = {
         name: found.version
         for name in (*_PACKAGES, *_CUPY_PACKAGES)

@@ -1,17 +1,17 @@
 """`mirgen warm`."""
 
+import gc
 import os
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import attrs
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from mirgen.cli.selection import (
     ArchOption,
@@ -73,7 +73,7 @@ def warm(
         typer.echo(f"Target: {names}, {reason}")
     # A cache for another machine need not suit this one's driver.
     driver = driver_version() if not arch and gpu_count() else None
-    with following(tuning) as tuned:
+    with following(tuning) as tuned, _collector_paused():
         variants, problems = _named_variants(paths or [], models or [], quantize, tuned)
         wanted = dict.fromkeys(
             _Job(kernel.source, target, variant.label)
@@ -98,6 +98,18 @@ def warm(
     typer.echo(f"{names}: {len(missing)} compiled, {cached} already in {cache_folder()}")
     if problems:
         raise MirgenError("\n".join(["some of the record was not warmed", *problems]))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many small objects, which Python would search for cycles again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _named_variants(
@@ -159,6 +171,12 @@ def _compile_all(
     jobs: list[_Job], threads: int, force: bool, driver: tuple[int, int] | None
 ) -> list[str]:
     """Returns what went wrong, in the order of the jobs."""
+    if not jobs:
+        return []
+    # Slow to import, and a complete cache does without them.
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
