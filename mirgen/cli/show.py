@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mirgen.cli.selection import ArchOption, VariantWords, local_targets, pick_variant
-from mirgen.codegen.plan import Kernel
+from mirgen.codegen.plan import Kernel, Plan
 from mirgen.codegen.text import comment
 from mirgen.language.dims import spell
 from mirgen.runtime.cache import fetch_cubin
@@ -22,24 +22,35 @@ def show(
     targets = sorted(set(map(parse_target, arch))) if arch else local_targets()[0]
     _, variant = pick_variant(words)
     steps = variant.plan.kernels[-1].step + 1
-    for kernel in variant.plan.kernels:
-        own_targets = [target for target in targets if kernel.runs_on(target.capability)]
-        if not own_targets:
-            continue
+    for rules in _rules_by_kernel(variant.plan, targets):
+        kernel = rules[0]
+        own_targets = [
+            one for one in targets if any(rule.runs_on(one.capability) for rule in rules)
+        ]
         if not summary:
             typer.echo(kernel.source)
         title = variant.label + (f", kernel {kernel.step + 1} of {steps}" if steps > 1 else "")
         title += f", schedule {kernel.schedule}" if kernel.schedule else ""
         # As comments, so that the output still compiles.
-        for line in (title, *_schedule(kernel), *_resources(kernel, own_targets, variant.label)):
+        for line in (title, *_schedule(rules), *_resources(kernel, own_targets, variant.label)):
             typer.echo(f"// {comment(line)}")
 
 
-def _schedule(kernel: Kernel) -> Iterator[str]:
+def _rules_by_kernel(plan: Plan, targets: list[Target]) -> list[list[Kernel]]:
+    """A plan repeats a kernel for each range of rows that it serves."""
+    found: dict[tuple[int, str, str], list[Kernel]] = {}
+    for rule in plan.kernels:
+        if any(rule.runs_on(target.capability) for target in targets):
+            found.setdefault((rule.step, rule.schedule, rule.source), []).append(rule)
+    return list(found.values())
+
+
+def _schedule(rules: list[Kernel]) -> Iterator[str]:
+    kernel = rules[0]
     yield f"Grid:   {spell(kernel.grid)}"
     yield f"Block:  {' x '.join(map(str, kernel.block))} threads"
     yield f"Shared: {spell(kernel.shared_bytes)} bytes, dynamic"
-    yield f"Why:    {kernel.reason}"
+    yield from (f"Why:    {rule.reason}" for rule in rules)
 
 
 def _resources(kernel: Kernel, targets: list[Target], label: str) -> Iterator[str]:
