@@ -1,8 +1,9 @@
 """The `mirgen` command."""
 
+import gc
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -29,7 +30,34 @@ for command in (generate, warm, check, show, bench, tune, doctor):
 app.add_typer(cache.app, name="cache")
 
 
+def _print_version(wanted: bool) -> None:
+    if not wanted:
+        return
+    from importlib import metadata  # Slow to import, and few commands need it.
+
+    try:
+        typer.echo(f"mirgen {metadata.version('mirgen')}")
+    except metadata.PackageNotFoundError:
+        raise MirgenError("mirgen has no version, since it is not installed; use pip") from None
+    raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:
+        # The process is ours, and what it has imported lasts, so collections need not search that.
+        gc.freeze()
     try:
         app(arguments, prog_name="mirgen")
     except (MirgenError, OSError) as error:
