@@ -47,6 +47,12 @@ def test_assignments_are_sorted_by_expert_and_then_in_order(backend, tokens, exp
     assert_dispatches(backend, random_ids(tokens, experts), experts)
 
 
+@pytest.mark.parametrize("experts", [1, 5, 33, 300, 4096])
+@pytest.mark.parametrize("tokens", [1, 3, 4, 5])
+def test_a_few_tokens_around_one_warp_of_ids(backend, tokens, experts):
+    assert_dispatches(backend, random_ids(tokens, experts + 2), experts, first=1)
+
+
 def test_8192_tokens_and_one_more_chunk(backend):
     assert_dispatches(backend, random_ids(8192 + 5, 6), 6)
 
@@ -82,7 +88,7 @@ def test_scale_offsets_start_whole_tiles(backend):
     assert assert_dispatches(backend, ids, 3).scale_offsets.tolist() == [0, 128, 128]
 
 
-@pytest.mark.parametrize("tokens", [9, 300])
+@pytest.mark.parametrize("tokens", [3, 9, 300])
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64])
 def test_ids_compare_at_full_width(backend, dtype, tokens):
     ids = random_ids(tokens, 12).astype(dtype)
@@ -93,7 +99,7 @@ def test_ids_compare_at_full_width(backend, dtype, tokens):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("tokens", [12, 300])
+@pytest.mark.parametrize("tokens", [3, 12, 300])
 def test_views_of_ids(backend, tokens):
     ids = random_ids(tokens, 9, top_k=10)
     for view in (spaced(ids, 3), shifted(ids), ids.reshape(3, -1, 10)[:, 1:]):

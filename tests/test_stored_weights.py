@@ -164,3 +164,13 @@ def test_every_scale_with_every_code_in_each_order_of_k(backend, kind, dtype):
         expected = wide((x @ values.T).astype(dtype))
     for y in each_schedule(backend, linear, x.astype(dtype), weight, sample=True):
         np.testing.assert_array_equal(wide(y), expected)
+
+
+@pytest.mark.backends("reference")
+def test_a_weight_may_be_declared_as_packed(backend):
+    @mg.operator(x=mg.Tensor(mg.bf16, mg.Dim("tokens"), K), w=mg.Tensor(mg.nvfp4.packed, 64, K))
+    def project(x, w):
+        return mg.matmul(x, w).to(mg.bf16)
+
+    x, weight = normal(3, K), random_weight("nvfp4", 64, K)
+    assert_product(backend.run(project, x, mg.pack(weight)), product(x, weight))

@@ -126,6 +126,7 @@ struct Standing {
   int rows = 0, rows_before = 0, experts_before = 0;
 
   __device__ Standing(int expert, int own, int count) {
+#pragma unroll 4
     for (int lane = 0; lane < count; ++lane) {
       const int other = __shfl_sync(0xFFFFFFFF, own, lane);
       rows += other >> 1 == expert;
@@ -193,7 +194,7 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
     i64 tokens,
     i64 chunks,
     i64 experts,
-#line 65
+#line 66
     int first_expert) {
   const int expert_count = experts, lane = threadIdx.x % 32;
   // At the first few tokens the time is latency, and a warp that holds every id needs no barrier.
@@ -238,12 +239,13 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
   for (int expert = lane; expert < expert_count; expert += 32) own_tally[expert] = 0;
   __syncwarp();
 
-  int chosen[MAX_TURNS] = {}, ranks[MAX_TURNS] = {};
+  // Each expert in the high half, and its rank in the low, to save registers.
+  int ranked[MAX_TURNS] = {};
   UNROLL for (int turn = 0; turn < MAX_TURNS; ++turn) {
     if (turn >= turns) break;
     const u64 expert = loaded[turn] - first_expert;
-    chosen[turn] = expert < expert_count ? int(expert) : DROPPED;
-    ranks[turn] = rank_in_warp(chosen[turn], own_tally);
+    const int chosen = expert < expert_count ? int(expert) : DROPPED;
+    ranked[turn] = chosen * 0x10000 + rank_in_warp(chosen, own_tally);
   }
   __syncthreads();
 
@@ -284,11 +286,14 @@ __device__ __forceinline__ void sort_chunks_kernel_body(
   __shared__ struct alignas(4) { u16 assignment, expert; } sorted[CHUNK];
   UNROLL for (int turn = 0; turn < MAX_TURNS; ++turn) {
     if (turn >= turns) break;
-    if (const int expert = chosen[turn]; expert != DROPPED) {
-      sorted[own_tally[expert] + ranks[turn]] = {u16(first + 32 * turn - chunk_start), u16(expert)};
+    if (const int expert = ranked[turn] >> 16; expert != DROPPED) {
+      const int assignment = first + 32 * turn - chunk_start;
+      sorted[own_tally[expert] + u16(ranked[turn])] = {u16(assignment), u16(expert)};
     }
   }
   __syncthreads();
+  // Unrolled any further, this and the loop over lanes would spill.
+#pragma unroll 2
   for (int place = threadIdx.x; place < chunk_end - chunk_start; place += THREADS) {
     if (place < used[IN_CHUNK]) {
       const auto [assignment, expert] = sorted[place];

@@ -32,14 +32,18 @@ class Choice:
         self.accepts = accepts
 
     def allows(self, value: object) -> bool:
-        value = value._plain if isinstance(value, Format) else value
+        value = _plain(value)
         if self.accepts is not None and isinstance(value, self.accepts):
             return True
         # True equals 1, but would be another variant.
-        return any(type(value) is type(own) and value == own for own in self.values)
+        return any(type(value) is type(own) and value == _plain(own) for own in self.values)
 
     def __str__(self) -> str:
         return either([*map(repr, self.values)])
+
+
+def _plain(value: object) -> object:
+    return value._plain if isinstance(value, Format) else value
 
 
 class Tensor:

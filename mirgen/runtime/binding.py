@@ -136,6 +136,12 @@ def _place_input(
     if buffer.refusal and (operand.global_scale.view or operand.global_scale.kind is float):
         raise MirgenError(f"{operand.name} carries a global scale, but {buffer.refusal}")
     if buffer.addressing == "packed":
+        rows = operand.shape[-2]
+        if len(shape) == 2 and shape[0] > rows and rows % 64:
+            raise MirgenError(
+                f"{operand.name} is packed as matrices of {rows} rows, which cannot serve as one; "
+                "reshape it before packing"
+            )
         return attrs.evolve(
             place(buffer, getattr(operand, part), shape),
             layout="packed",
