@@ -13,6 +13,7 @@ _LAUNCH = 4800
 _STORE_PER_TOKEN = 14
 # In bytes a cycle for one multiprocessor: alone, with all reading L2, and with all reading DRAM.
 _ALONE, _L2, _DRAM = 69, 58, 18
+_HALF_EMPTY = 1.1
 # The tokens that cost a grouped tile as much as fetching and decoding its weights does.
 _TILE_OVERHEAD = {"packed": 22, "stored": 32, "plain": 128}
 
@@ -49,7 +50,9 @@ def dense_cycles(problem: Problem, tiling: Tiling, rows: int) -> float:
     from_dram, from_l2 = across * weight_bytes / _DRAM, tiles * fetched / _L2
     memory = steps * math.hypot(from_dram, from_l2) / MULTIPROCESSORS
     # Where the two are close, neither hides the other entirely.
-    return float(_LAUNCH + (busy**4 + memory**4) ** 0.25)
+    cycles = _LAUNCH + (busy**4 + memory**4) ** 0.25
+    # Spare tokens take room in the ring that would otherwise hold weights in flight.
+    return float(cycles * (_HALF_EMPTY if tokens >= 2 * rows else 1))
 
 
 def group_cost(problem: Problem, tiling: Tiling, average: int) -> float:

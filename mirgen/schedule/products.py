@@ -107,8 +107,16 @@ def _few_groups(problem: Problem) -> Iterator[Rule]:
     yield Rule(first, limit, True, "so few rows that all their tiles run at once")
     if not is_paired:
         limit = join("-", join("//", problem.groups, 2), problem.rows)
-        thin = fit(problem, True, 8, units=4, blocks=3)
-        yield Rule(thin, limit, True, "few groups have rows, so thin tiles spread them evenly")
+        yield Rule(
+            _thin(problem, 8), limit, True, "few groups have rows, so thin tiles spread best"
+        )
+    elif weight_kind(problem) == "plain":
+        limit = join("-", 2 * MULTIPROCESSORS, join("*", problem.rows, across))
+        yield Rule(_thin(problem, 8), limit, True, "up to two tiles a multiprocessor")
+
+
+def _thin(problem: Problem, tokens: int) -> Tiling:
+    return fit(problem, True, tokens, units=4, blocks=3)
 
 
 def _dense(problem: Problem) -> Iterator[Rule]:
@@ -119,6 +127,10 @@ def _dense(problem: Problem) -> Iterator[Rule]:
         if max(slots, problem.products) * tokens <= (128 if teams > 2 else 288)
     ]
     best = _cheapest(tilings, _DENSE_ROWS, lambda one, rows: dense_cycles(problem, one, rows))
+    waves = problem.columns / PANEL / MULTIPROCESSORS if isinstance(problem.columns, int) else 0
+    if 2 < waves <= 3 and problem.jobs * problem.products == 1 and weight_kind(problem) == "packed":
+        # Three blocks at once beat a third wave that is partly empty.
+        best = [_thin(problem, one.tokens) if one.tokens <= 16 else one for one in best]
     return _ranges(problem, _DENSE_ROWS, best)
 
 

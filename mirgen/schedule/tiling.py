@@ -85,7 +85,8 @@ class Tiling:
         hopper = "wgmma" if self.uses_wgmma else "tma"
         family = hopper if self.hopper else "mma" if self.aligned else "unaligned"
         split = f"_split{self.split}" if self.split > 1 else ""
-        return f"{family}_{PANEL * self.teams * self.depth}x{self.tokens}{split}"
+        thin = "_thin" if self.blocks_per_sm > 2 else ""
+        return f"{family}_{PANEL * self.teams * self.depth}x{self.tokens}{split}{thin}"
 
     @property
     def threads(self) -> int:
