@@ -79,7 +79,9 @@ class Gpu:
             import cupy
 
             properties = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
-        except (ImportError, RuntimeError) as error:
+        except ImportError as error:
+            raise MirgenError(f"CuPy cannot be imported: {error}") from None
+        except RuntimeError as error:
             raise MirgenError(f"CuPy finds no GPU: {error}") from None
         self._cupy = cupy
         self.name = f"the GPU ({properties['name'].decode()})"
