@@ -12,7 +12,7 @@ from mirgen.checking.comparison import compare
 from mirgen.checking.devices import Device, Gpu
 from mirgen.checking.roles import products
 from mirgen.checking.samples import sample_arguments, sample_sizes
-from mirgen.cli.selection import VariantWords, pick_variant
+from mirgen.cli.selection import DEFAULT_GROUPS, GroupsOption, VariantWords, pick_variant
 from mirgen.cli.workloads import bytes_moved, copying, operations, rotating
 from mirgen.errors import MirgenError
 
@@ -32,9 +32,7 @@ def bench(
         list[int] | None,
         typer.Option(min=1, help="A row count; may be repeated. By default 1, 128 and 16384."),
     ] = None,
-    groups: Annotated[
-        int, typer.Option(min=1, help="The groups, and matrices, of a grouped product.")
-    ] = 32,
+    groups: GroupsOption = DEFAULT_GROUPS,
 ) -> None:
     """Time a variant on the GPU, beside the time of a plain copy of as many bytes."""
     launcher, variant = pick_variant(words)

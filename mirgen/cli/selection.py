@@ -22,9 +22,14 @@ from mirgen.runtime.variant import TUNING_VARIABLE, Variant
 from mirgen.tuning.file import Tuning
 from mirgen.tuning.plans import named_tuning
 
+DEFAULT_GROUPS = 32
+
 ArchOption: TypeAlias = Annotated[
     list[str] | None,
     typer.Option(help="A target such as sm_90a; may be repeated. By default, the GPU's."),
+]
+GroupsOption: TypeAlias = Annotated[
+    int, typer.Option(min=1, help="The groups, and matrices, of a grouped product.")
 ]
 JobsOption: TypeAlias = Annotated[
     int | None,

@@ -12,7 +12,13 @@ import typer
 
 from mirgen.checking.devices import REFERENCE, with_variable
 from mirgen.cli.bench import seconds_per_call, timing_device
-from mirgen.cli.selection import JobsOption, VariantWords, pick_variant
+from mirgen.cli.selection import (
+    DEFAULT_GROUPS,
+    GroupsOption,
+    JobsOption,
+    VariantWords,
+    pick_variant,
+)
 from mirgen.errors import MirgenError
 from mirgen.runtime.cache import may_compile
 from mirgen.runtime.variant import TUNING_VARIABLE
@@ -30,9 +36,7 @@ def tune(
             min=1, help="A row count; may be repeated. By default 1, 16, 64, 256, 1024 and 4096."
         ),
     ] = None,
-    groups: Annotated[
-        int, typer.Option(min=1, help="The groups, and matrices, of a grouped product.")
-    ] = 32,
+    groups: GroupsOption = DEFAULT_GROUPS,
     out: Annotated[
         Path,
         typer.Option(metavar="FILE", envvar=TUNING_VARIABLE, help="The tuning file to add to."),
