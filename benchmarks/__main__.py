@@ -1,6 +1,7 @@
 """Measures mirgen beside its peers and the card's limits, and prints Markdown tables."""
 
 import argparse
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -48,6 +49,8 @@ def page_at(text: str) -> Path:
 
 
 def measure(arguments: argparse.Namespace, files: list[Path]) -> Results:
+    if importlib.util.find_spec("torch") is None:
+        sys.exit("Measuring needs PyTorch and a GPU. Only --from works without them.")
     # Only here, since it imports PyTorch.
     from benchmarks.running import run
 
