@@ -5,7 +5,7 @@ import textwrap
 
 from mirgen.packages.contents import package_contents
 from mirgen.packages.folder import update_folder
-from mirgen.packages.spec_files import load_specs
+from mirgen.packages.spec_files import load_spec, load_specs
 
 HEADER = """\
 import mirgen as mg
@@ -47,3 +47,7 @@ def import_package(folder):
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def load_operators(path):
+    return list(load_spec(path).operators.values())

@@ -4,11 +4,11 @@ import time
 
 import numpy as np
 import pytest
+from spec_texts import load_operators
 from support import assert_same, f32, normal
 
 import mirgen as mg
 from mirgen.language.builder import MAX_NODES
-from mirgen.packages.spec_files import load_operators
 from mirgen.runtime.nvrtc import compile_cubin
 from mirgen.runtime.targets import DEFAULT_TARGET
 

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from spec_texts import load_operators
 
 import mirgen as mg
 from mirgen.checking.cases import check_variant, variants_to_check
 from mirgen.checking.devices import EMULATOR, Gpu
 from mirgen.codegen.library import helper_names
-from mirgen.packages.spec_files import load_operators
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ["custom_kernel/greedy.py", "pipeline/dynamic_nvfp4.py", "custom_epilogue.py"]

@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 from moe_support import random_experts, random_inputs
 from serving_support import output_of, start_python
-from spec_texts import DOUBLE, generate, import_package, write, write_spec
+from spec_texts import DOUBLE, generate, import_package, load_operators, write, write_spec
 from support import normal
 
 import mirgen as mg
 from mirgen import ops
 from mirgen.layers import GeGLU, MoE, SwiGLU
 from mirgen.packages.records import read_record
-from mirgen.packages.spec_files import load_operators
 from mirgen.runtime import launcher, record
 from mirgen.runtime.cache import is_cached
 from mirgen.runtime.targets import DEFAULT_TARGET

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from spec_texts import DOUBLE, HEADER, snapshot, write, write_spec
+from spec_texts import DOUBLE, HEADER, load_operators, snapshot, write, write_spec
 
 import mirgen as mg
-from mirgen.packages.spec_files import load_operators, stock_operators
+from mirgen.packages.spec_files import stock_specs
 from mirgen.specs import norms
 
 ONES = np.ones((1, 8), np.float32)
@@ -120,5 +120,5 @@ def test_a_path_that_is_no_spec(tmp_path):
 
 
 def test_stock_specs_are_ordinary_modules():
-    assert norms.rms_inverse in stock_operators()
+    assert any(norms.rms_inverse in spec.operators.values() for spec in stock_specs())
     assert norms.rms_inverse in load_operators(Path(norms.__file__))

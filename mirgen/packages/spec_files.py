@@ -51,14 +51,6 @@ def declaration_of(operator: Operator) -> Declaration:
     return operator._launcher.declaration
 
 
-def load_operators(path: Path) -> list[Operator]:
-    return list(load_spec(path).operators.values())
-
-
-def stock_operators() -> list[Operator]:
-    return [operator for spec in stock_specs() for operator in spec.operators.values()]
-
-
 def load_specs(paths: Sequence[Path]) -> list[Spec]:
     """Each file once, or the stock specs if there is none."""
     unique = {path.resolve(): path for path in paths}
