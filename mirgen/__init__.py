@@ -1,6 +1,7 @@
 """A kernel compiler for quantized LLM inference.
 
-The names here and in `mirgen.ops` are the public interface. Every other module is private.
+The public interface is the names here, in `mirgen.ops` and in `mirgen.layers`, and
+`mirgen.layers.transformers.convert`. Every other module is private.
 """
 
 import importlib
