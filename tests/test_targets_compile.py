@@ -11,9 +11,9 @@ VARIANTS = [variant for launcher in launchers_in(None) for variant in launcher.l
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.label)
 def test_a_stock_variant_stays_in_registers(variant, target):
-    for kernel in variant.plan.kernels:
-        if not kernel.runs_on(target.capability):
-            continue
+    # Several rules may share a kernel.
+    kernels = {one.source: one for one in variant.plan.kernels if one.runs_on(target.capability)}
+    for kernel in kernels.values():
         resources = compile_cubin(kernel.source, target).resources
         assert kernel.entry in resources
         for entry, used in resources.items():

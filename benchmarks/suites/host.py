@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -25,55 +25,70 @@ _TORCH_ADD, _TRITON = "launch: torch.add", "launch: Triton"
 _HIDDEN = 4096
 # Few enough that the driver's queue never fills and makes the host wait.
 _CALLS_PER_BATCH = 200
+_BATCHES = 50
 
-_Measurement: TypeAlias = tuple[str, Callable[[], float], Sequence[Target]]
+_Call: TypeAlias = Callable[[], Any]
 
 
 def run(selection: Selection) -> Iterator[Row]:
-    launch = [Target(_TRITON, 1, HOST), Target(_TORCH_ADD, 1 / 1.3, HOST)]
-    cold, warm = [Target(1_000_000, column=HOST)], [Target(50_000, column=HOST)]
+    yield from _launches(selection)
     with tempfile.TemporaryDirectory() as cache:
-        peers: list[_Measurement] = [(_TORCH_ADD, _torch_add, []), (_TRITON, _triton_add, [])]
-        ours: list[_Measurement] = [
-            ("launch: rms_norm_nvfp4, PyTorch", partial(_rms_norm_nvfp4, torch.detach), launch),
-            ("launch: rms_norm_nvfp4, CuPy", partial(_rms_norm_nvfp4, _to_cupy), launch),
-            ("first call: cold cache", partial(_first_call, cache), cold),
-            ("first call: warm cache", partial(_warm_first_call, cache), warm),
-        ]
-        for name, measure, targets in [*peers, *ours] if selection.peers else ours:
-            if selection.takes(name):
-                yield _row(name, measure, targets)
+        for name, measure, most in (
+            ("first call: cold cache", _first_call, 1_000_000),
+            ("first call: warm cache", _warm_first_call, 50_000),
+        ):
+            if not selection.takes(name):
+                continue
+            try:
+                yield Row(name, {HOST: measure(cache)}, targets=[Target(most, column=HOST)])
+            except Exception as error:  # noqa: BLE001
+                yield Row(name, failures={HOST: describe(error)})
 
 
-def _row(name: str, measure: Callable[[], float], targets: Sequence[Target]) -> Row:
-    try:
-        return Row(name, {HOST: measure()}, targets=list(targets))
-    except Exception as error:  # noqa: BLE001
-        return Row(name, failures={HOST: describe(error)})
-
-
-def time_on_host(call: Callable[[], Any]) -> float:
-    """The median microseconds that `call` takes to return."""
-    call()
-    batches = []
-    for _ in range(15):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(_CALLS_PER_BATCH):
+def _launches(selection: Selection) -> Iterator[Row]:
+    peers = {_TORCH_ADD: _torch_add, _TRITON: _triton_add} if selection.peers else {}
+    ours = {
+        "launch: rms_norm_nvfp4, PyTorch": partial(_rms_norm_nvfp4, torch.detach),
+        "launch: rms_norm_nvfp4, CuPy": partial(_rms_norm_nvfp4, _to_cupy),
+    }
+    calls: dict[str, _Call] = {}
+    for name, prepare in (peers | ours).items():
+        if not selection.takes(name):
+            continue
+        try:
+            call = prepare()
             call()
-        batches.append(time.perf_counter() - started)
-    return 1e6 * statistics.median(batches) / _CALLS_PER_BATCH
+            calls[name] = call
+        except Exception as error:  # noqa: BLE001
+            yield Row(name, failures={HOST: describe(error)})
+    targets = [Target(_TRITON, 1, HOST), Target(_TORCH_ADD, 1 / 1.3, HOST)]
+    for name, microseconds in _times_on_host(calls).items():
+        yield Row(name, {HOST: microseconds}, targets=targets if name in ours else [])
 
 
-def _torch_add() -> float:
+def _times_on_host(calls: Mapping[str, _Call]) -> dict[str, float]:
+    """The median microseconds that each takes to return, in turns, as a host's pace drifts."""
+    batches: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_BATCHES):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            for _ in range(_CALLS_PER_BATCH):
+                call()
+            batches[name].append(time.perf_counter() - started)
+    return {name: 1e6 * statistics.median(own) / _CALLS_PER_BATCH for name, own in batches.items()}
+
+
+def _torch_add() -> _Call:
     x, y, out = (normal(_HIDDEN) for _ in range(3))
-    return time_on_host(lambda: torch.add(x, y, out=out))
+    return lambda: torch.add(x, y, out=out)
 
 
-def _triton_add() -> float:
+def _triton_add() -> _Call:
     from benchmarks.peers import triton_add
 
-    return time_on_host(triton_add.launcher(*(normal(_HIDDEN) for _ in range(3))))
+    launch: _Call = triton_add.launcher(*(normal(_HIDDEN) for _ in range(3)))
+    return launch
 
 
 def _to_cupy(tensor: torch.Tensor) -> Any:
@@ -82,12 +97,12 @@ def _to_cupy(tensor: torch.Tensor) -> Any:
     return cupy.asarray(tensor.cpu().numpy())
 
 
-def _rms_norm_nvfp4(convert: Callable[[torch.Tensor], Any]) -> float:
+def _rms_norm_nvfp4(convert: Callable[[torch.Tensor], Any]) -> _Call:
     # In f16, which both libraries take from NumPy.
     x, weight = (convert(one.half()) for one in (normal(1, _HIDDEN), normal(_HIDDEN)))
     global_scale = convert(scalar(GLOBAL_SCALE))
     out = ops.rms_norm_nvfp4(x, weight, global_scale)
-    return time_on_host(lambda: ops.rms_norm_nvfp4(x, weight, global_scale, out=out))
+    return lambda: ops.rms_norm_nvfp4(x, weight, global_scale, out=out)
 
 
 def _first_call(cache: str) -> float:

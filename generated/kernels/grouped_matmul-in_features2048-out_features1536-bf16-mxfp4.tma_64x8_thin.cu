@@ -1015,7 +1015,7 @@ grouped_matmul_kernel(const __grid_constant__ Arguments args) {
 
   if (warpgroup() == TEAMS * SPLIT) {
     if (threadIdx.x >= MATH_THREADS + COPY_THREADS) return;
-    if (!EARLY) wait_for_earlier_kernel();
+    wait_for_earlier_kernel();
     Scheduler scheduler;
     Tile tile;
     for (u32 number = blockIdx.x; scheduler.find(args, number, tile); number += gridDim.x) {

@@ -1030,7 +1030,6 @@ linear_kernel(const __grid_constant__ Arguments args) {
   if (warpgroup() == TEAMS * SPLIT) {
     set_registers<72, false>();
     if (threadIdx.x >= MATH_THREADS + COPY_THREADS) return;
-    if (!EARLY) wait_for_earlier_kernel();
     Scheduler scheduler;
     Tile tile;
     for (u32 number = blockIdx.x; scheduler.find(args, number, tile); number += gridDim.x) {

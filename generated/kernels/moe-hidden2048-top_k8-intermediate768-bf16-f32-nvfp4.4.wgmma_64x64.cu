@@ -1197,7 +1197,7 @@ gate_live_rows_kernel(const __grid_constant__ Arguments args) {
   if (warpgroup() == TEAMS * SPLIT) {
     set_registers<56, false>();
     if (threadIdx.x >= MATH_THREADS + COPY_THREADS) return;
-    if (!EARLY) wait_for_earlier_kernel();
+    wait_for_earlier_kernel();
     Scheduler scheduler;
     Tile tile;
     for (u32 number = blockIdx.x; scheduler.find(args, number, tile); number += gridDim.x) {

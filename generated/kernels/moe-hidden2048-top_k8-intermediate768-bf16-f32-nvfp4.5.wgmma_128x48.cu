@@ -204,6 +204,12 @@ __device__ inline unsigned long long evict_first() {
   return policy;
 }
 
+// Makes this thread's later loads see what earlier kernels have finished writing, and not older
+// lines in L1. Normally wait_for_earlier_kernel does that.
+__device__ inline void acquire_finished_writes() {
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
 // Addresses and `bytes` are multiples of 16. The bytes count toward `barrier`.
 __device__ inline void copy_bulk(void* target, const void* source, int bytes,
                                  unsigned long long* barrier, bool once) {
@@ -1148,7 +1154,7 @@ project_live_rows_kernel(const __grid_constant__ Arguments args) {
   if (warpgroup() == TEAMS * SPLIT) {
     set_registers<56, false>();
     if (threadIdx.x >= MATH_THREADS + COPY_THREADS) return;
-    if (!EARLY) wait_for_earlier_kernel();
+    acquire_finished_writes();
     Scheduler scheduler;
     Tile tile;
     for (u32 number = blockIdx.x; scheduler.find(args, number, tile); number += gridDim.x) {

@@ -60,4 +60,6 @@ def group_cost(problem: Problem, tiling: Tiling, average: int) -> float:
     spread = math.sqrt(2 * average)
     ends = range(0, 2 * average, tiling.tokens)
     tiles = sum(math.erfc((end + 0.5 - average) / spread) / 2 for end in ends)
-    return tiles * (tiling.tokens + _TILE_OVERHEAD[weight_kind(problem)])
+    # Tiles with half the slots fetch x twice as often.
+    tokens = tiling.tokens * (1 if tiling.depth * problem.products > 1 else 4 / 3)
+    return tiles * (tokens + _TILE_OVERHEAD[weight_kind(problem)])

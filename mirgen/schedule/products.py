@@ -5,6 +5,7 @@ The figures are of an H200. Other GPUs get the portable tilings, which nothing w
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
@@ -16,7 +17,7 @@ from mirgen.schedule.tiling import PANEL, Problem, Tiling
 
 _HOPPER_SHARED = 228 * 1024
 # What every target gives a block.
-_PORTABLE_SHARED = 99 * 1024
+PORTABLE_SHARED = 99 * 1024
 # The driver's 1 KiB, and the barriers.
 _SHARED_OVERHEAD = 2048
 _MAX_STAGES = 8
@@ -28,7 +29,7 @@ _DENSE_SHAPES = (
     *((64, teams, 1, 1, 4) for teams in (2, 3)),
     *((tokens, 2, 1, 1, 2) for tokens in (96, 128, 192, 256)),
     (128, 3, 1, 1, 2),
-    (144, 2, 2, 1, 2),
+    *((tokens, 2, 2, 1, 2) for tokens in (128, 144)),
 )
 # Where a rule may give way to the next: at whole tiles. The last count stands for all beyond.
 _DENSE_ROWS = (
@@ -88,6 +89,8 @@ def _grouped(problem: Problem) -> Iterator[Rule]:
         for rows, tokens in ((5, 8), (26, 32), (36, 48), (52, 64)):
             yield _up_to(problem, rows, fit(problem, True, tokens, slots=2, units=4, blocks=2))
     wide = [fit(problem, True, tokens, teams=2, slots=2, units=2) for tokens in (96, 128, 144)]
+    if weight_kind(problem) == "plain" and problem.products == 1:
+        wide.append(fit(problem, True, 192, teams=2, units=2))
     best = _cheapest(wide, _GROUP_ROWS, lambda one, rows: group_cost(problem, one, rows))
     # With more rows still the last tile matters little, and this one keeps the most stages.
     yield from _ranges(problem, [*_GROUP_ROWS, 0], [*best, wide[1]])
@@ -127,11 +130,19 @@ def _dense(problem: Problem) -> Iterator[Rule]:
         if max(slots, problem.products) * tokens <= (128 if teams > 2 else 288)
     ]
     best = _cheapest(tilings, _DENSE_ROWS, lambda one, rows: dense_cycles(problem, one, rows))
-    waves = problem.columns / PANEL / MULTIPROCESSORS if isinstance(problem.columns, int) else 0
-    if 2 < waves <= 3 and problem.jobs * problem.products == 1 and weight_kind(problem) == "packed":
-        # Three blocks at once beat a third wave that is partly empty.
-        best = [_thin(problem, one.tokens) if one.tokens <= 16 else one for one in best]
-    return _ranges(problem, _DENSE_ROWS, best)
+    return _ranges(problem, _DENSE_ROWS, [_in_one_wave(problem, one) for one in best])
+
+
+def _in_one_wave(problem: Problem, tiling: Tiling) -> Tiling:
+    """With few tokens, a last wave that is partly empty cannot keep the memory busy."""
+    if not isinstance(problem.columns, int) or problem.jobs * problem.products > 1:
+        return tiling
+    waves, kind = math.ceil(problem.columns / PANEL / MULTIPROCESSORS), weight_kind(problem)
+    if (waves, kind) == (3, "packed") and tiling.tokens <= 16:
+        return _thin(problem, tiling.tokens)
+    if (waves, kind) == (2, "plain") and tiling.tokens == 8:
+        return fit(problem, True, 8, slots=2, units=2, blocks=2)
+    return tiling
 
 
 def _cheapest(
@@ -192,7 +203,7 @@ def fit(
 ) -> Tiling:
     """The tiling with as many stages as fit. Stages shrink until there are three."""
     budget = _HOPPER_SHARED // blocks - _SHARED_OVERHEAD
-    budget = budget if hopper else min(budget, _PORTABLE_SHARED)
+    budget = budget if hopper else min(budget, PORTABLE_SHARED)
     depth = max(1, slots // problem.products)
     # However few its tokens, a wgmma holds up decoding for as long as two mma.sync do. FP4 as
     # stored is also cheaper to decode for mma.sync, which can take K in any order.

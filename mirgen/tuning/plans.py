@@ -17,13 +17,10 @@ from mirgen.language.dims import evaluate
 from mirgen.language.requests import Schedule
 from mirgen.runtime.targets import Target
 from mirgen.runtime.variant import TUNING_VARIABLE, Variant
-from mirgen.schedule.products import Rule
+from mirgen.schedule.products import PORTABLE_SHARED, Rule
 from mirgen.schedule.search import row_schedule_for, tiling_for
 from mirgen.tuning.choices import Choice, Span
 from mirgen.tuning.file import Choices, Tuning, read_tuning, within
-
-# What every target gives a block.
-_ROW_SHARED_BYTES = 99 * 1024
 
 
 def named_file() -> Path | None:
@@ -94,7 +91,7 @@ def _row_kernel(plan: Plan, site: Site, request: Schedule, default: Kernel) -> K
     if written.races or not in_place >= plan.in_place:
         raise MirgenError("with this schedule, a thread would overwrite what another must read")
     needed, usual = (evaluate(one.shared_bytes, {}) for one in (written.kernel, default))
-    if needed > max(usual, _ROW_SHARED_BYTES):
+    if needed > max(usual, PORTABLE_SHARED):
         raise MirgenError("this schedule does not fit in shared memory")
     name = f"rows_{schedule.threads_per_row}x{schedule.rows_per_block}_v{schedule.vector}"
     name += f"_in{schedule.slices}" if schedule.slices > 1 else ""

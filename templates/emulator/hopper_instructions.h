@@ -58,6 +58,7 @@ template <int PENDING> void wgmma_wait() {
   mirgen_emulator::finish_wgmma_groups(PENDING);
 }
 
+inline void acquire_finished_writes() {}
 inline void fence_async_proxy() {}
 inline void wgmma_fence() {}
 template <class T> void pin(T&) {}
