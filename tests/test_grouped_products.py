@@ -69,7 +69,7 @@ ARRANGEMENTS = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4_packed"])
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4_packed", "bf16"])
 def test_every_schedule(backend, kind):
     bank = random_weight(kind, MATRICES, N, K)
     for y in each_schedule(backend, grouped_matmul, A, arranged(kind, bank), None, *GROUPS):

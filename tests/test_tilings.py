@@ -23,8 +23,11 @@ from spec_texts import generate, import_package, write_spec
 from support import normal
 
 import mirgen as mg
+from mirgen.codegen import product_kernel
 from mirgen.language.dims import evaluate
-from mirgen.schedule.products import choose_products
+from mirgen.runtime.driver import gpu
+from mirgen.schedule import search
+from mirgen.schedule.products import Rule, choose_products, fit
 from mirgen.schedule.tiling import Pass, Problem
 from mirgen.specs.products import grouped_matmul, linear
 
@@ -138,6 +141,29 @@ def test_groups_around_the_width_of_each_main_loop(backend, kind):
     exact = grouped_product(a, bank, *groups)[0]
     for y in each_schedule(backend, grouped_matmul, a, arranged(kind, bank), None, *groups):
         assert_product(y, exact)
+
+
+@on_gpu
+@pytest.mark.parametrize("repeats", [pytest.param(0, marks=pytest.mark.sanitize), 100])
+@pytest.mark.parametrize("tokens", search._HOPPER_SHAPES)
+def test_every_tiling_that_tuning_tries(backend, tokens, repeats, monkeypatch):
+    """They include every default one, of which a single shape gets only some."""
+    if gpu(0).target.capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    x, weight = normal(tokens + 3, K), random_weight("nvfp4", N, K)
+    for shape in search._HOPPER_SHAPES[tokens]:
+
+        def only(problem, launch, shape=shape):
+            rule = Rule(fit(problem, True, tokens, *shape), 0, True, "forced")
+            return [rule, choose_products(problem, launch)[-1]]
+
+        @mg.operator(x=mg.Tensor(mg.bf16, mg.Dim("rows"), K), w=mg.Tensor(mg.nvfp4, N, K))
+        def project(x, w):
+            return mg.matmul(x, w).to(mg.bf16)
+
+        monkeypatch.setattr(product_kernel, "choose_products", only)
+        y, _ = each_schedule(backend, project, x, mg.pack(weight), repeats=repeats)
+        assert_product(y, product(x, weight))
 
 
 # 75 units, the last of them half full: more than eight stages of eight, and a remainder for any.
