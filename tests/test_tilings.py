@@ -166,6 +166,25 @@ def test_every_tiling_that_tuning_tries(backend, tokens, repeats, monkeypatch):
         assert_product(y, product(x, weight))
 
 
+@pytest.mark.backends("emulator", "emulator900")
+def test_scales_as_stored_may_take_the_room_of_a_requested_stage(backend):
+    def with_stages(stages):
+        @mg.operator(
+            x=mg.Tensor(mg.bf16, mg.Dim("rows"), K),
+            w=mg.Tensor(mg.mxfp4, N, K),
+            schedule=mg.Schedule(tile=(64, 256), stages=stages),
+        )
+        def project(x, w):
+            return mg.matmul(x, w).to(mg.bf16)
+
+        return project
+
+    x, weight = normal(70, K), random_weight("mxfp4", N, K)
+    assert_product(backend.run(with_stages(6), x, weight), product(x, weight))
+    with pytest.raises(mg.MirgenError, match="only 5 stages fit"):
+        backend.run(with_stages(7), x, weight)
+
+
 # 75 units, the last of them half full: more than eight stages of eight, and a remainder for any.
 LONG = 74 * 64 + 32
 

@@ -185,9 +185,11 @@ def _requested(problem: Problem, launch: RowLaunch, has_hopper: bool) -> Iterato
         tiling = fit(problem, hopper, tokens, teams=teams, slots=slots)
         if slots > 2:
             raise refuse(f"impossible schedule: two products of {columns} columns do not fit")
-        if (asked.stages or 2) > tiling.stages:
+        # A request need not count scales as stored, which may take the room of its last stage.
+        spare = any(one.has_stored_scales for one in problem.passes)
+        if (asked.stages or 2) > tiling.stages + spare or tiling.stages < 2:
             raise refuse(f"impossible schedule: on some GPUs only {tiling.stages} stages fit")
-        tiling = attrs.evolve(tiling, stages=asked.stages or tiling.stages)
+        tiling = attrs.evolve(tiling, stages=min(asked.stages or _MAX_STAGES, tiling.stages))
         yield Rule(tiling, 0, hopper if has_hopper else None, "as the spec asks")
 
 
