@@ -58,8 +58,7 @@ def choose_products(problem: Problem, launch: RowLaunch) -> list[Rule]:
     fallback = Rule(general, 0, None, "for arrays that are not aligned to 16 bytes")
     if not all(one.is_whole_pieces for one in problem.passes):
         return [fallback]
-    # Scaling each block's sum would stall wgmma.
-    has_hopper = not any(one.scales_sums for one in problem.passes)
+    has_hopper = problem.suits_hopper
     if launch.schedule.tile or launch.schedule.stages:
         return [*_requested(problem, launch, has_hopper), fallback]
     others = False if has_hopper else None
@@ -82,7 +81,7 @@ def _grouped(problem: Problem) -> Iterator[Rule]:
     yield from _few_groups(problem)
     if weight_kind(problem) == "plain":
         # With nothing to decode, spare tokens cost next to nothing.
-        yield _up_to(problem, 4, fit(problem, True, 8, slots=2, units=2, blocks=2))
+        yield _up_to(problem, 4, _few_plain_rows(problem))
         # Half as wide as the next, so that a stage reads twice as far along each row.
         yield _up_to(problem, 32, fit(problem, True, 96, slots=2, units=2))
     else:
@@ -101,7 +100,7 @@ def _few_groups(problem: Problem) -> Iterator[Rule]:
     assert problem.groups is not None
     is_paired = problem.products > 1
     if weight_kind(problem) == "plain":
-        first = fit(problem, True, 8, slots=2, units=2, blocks=2)
+        first = _few_plain_rows(problem)
     else:
         first = fit(problem, True, 8, split=2, units=2, blocks=2)
     across = join("*", ceil_divide(problem.columns, PANEL * first.depth), problem.jobs)
@@ -116,6 +115,10 @@ def _few_groups(problem: Problem) -> Iterator[Rule]:
     elif weight_kind(problem) == "plain":
         limit = join("-", 2 * MULTIPROCESSORS, join("*", problem.rows, across))
         yield Rule(_thin(problem, 8), limit, True, "up to two tiles a multiprocessor")
+
+
+def _few_plain_rows(problem: Problem) -> Tiling:
+    return fit(problem, True, 8, slots=2, units=2, blocks=2)
 
 
 def _thin(problem: Problem, tokens: int) -> Tiling:
@@ -141,7 +144,7 @@ def _in_one_wave(problem: Problem, tiling: Tiling) -> Tiling:
     if (waves, kind) == (3, "packed") and tiling.tokens <= 16:
         return _thin(problem, tiling.tokens)
     if (waves, kind) == (2, "plain") and tiling.tokens == 8:
-        return fit(problem, True, 8, slots=2, units=2, blocks=2)
+        return _few_plain_rows(problem)
     return tiling
 
 

@@ -105,7 +105,7 @@ def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
 
 
 def _has_hopper_kernels(problem: Problem, capability: int) -> bool:
-    return capability == _HOPPER and not any(one.scales_sums for one in problem.passes)
+    return capability == _HOPPER and problem.suits_hopper
 
 
 def product_requests(problem: Problem, capability: int, rows: float) -> list[Request]:

@@ -65,6 +65,11 @@ class Problem:
         """The neighbouring columns that the epilogue takes at once."""
         return math.gcd(self.columns, 8) if isinstance(self.columns, int) else 1
 
+    @property
+    def suits_hopper(self) -> bool:
+        """Scaling each block's sum would stall wgmma."""
+        return not any(one.scales_sums for one in self.passes)
+
 
 @attrs.frozen
 class Tiling:
