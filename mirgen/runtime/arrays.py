@@ -49,7 +49,7 @@ class Library(ABC):
         return self.read(array)[1]
 
     def matcher(self, array: Any) -> Callable[[Any], bool]:
-        """A quick test that holds only for arrays that `read` describes as it does this one."""
+        """A quick test that holds only for arrays that have the same `view` as this one."""
         kind, traits = type(array), self.read(array)[0]
         return lambda other: type(other) is kind and self.read(other)[0] == traits
 
@@ -112,10 +112,12 @@ class _CuPy(Library):
 
     def matcher(self, array: Any) -> Callable[[Any], bool]:
         kind, (shape, strides, dtype, device, _) = type(array), self.read(array)[0]
+        # The flag takes a quarter of the time of the strides. A later release may lack it.
+        is_contiguous = getattr(array, "_c_contiguous", False)
         return lambda other: (
             type(other) is kind
             and other.shape == shape
-            and other.strides == strides
+            and (other._c_contiguous if is_contiguous else other.strides == strides)
             and (other.dtype is dtype or other.dtype == dtype)
             and other.data.device_id == device
         )

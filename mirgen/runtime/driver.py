@@ -69,7 +69,8 @@ class Gpu:
         return int(fetch(c_int, self._api.cuDeviceGetAttribute, attribute, self._device))
 
     def is_current(self) -> bool:
-        return self.context_test()()
+        context = c_void_p()
+        return not self._api.cuCtxGetCurrent(byref(context)) and context.value == self._context
 
     def context_test(self) -> Callable[[], bool]:
         """A quicker `is_current`, for one thread at a time."""
