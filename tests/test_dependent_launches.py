@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from product_support import on_gpu, plan_of, random_weight
+from product_support import assert_product, grouped_product, on_gpu, plan_of, random_weight
 from support import assert_same, bf16, normal
 
 import mirgen as mg
@@ -10,6 +10,7 @@ from mirgen import ops
 from mirgen.cli.selection import launchers_in
 from mirgen.layers import MoE
 from mirgen.specs.moe import moe
+from mirgen.specs.products import grouped_matmul
 
 HIDDEN, EXPERTS, ROUNDS = 256, 8, 40
 tokens = mg.Dim("tokens")
@@ -83,9 +84,9 @@ X, WEIGHTS, SIZES = normal(2, 64), normal(2, 64, 64), np.ones(2, np.int32)
 
 
 def early_steps(operator, *args):
-    """For each product, whether it looks for its first tile before it waits."""
+    """For each product, whether it trusts the first tile that it finds before it waits."""
     kernels = [one for one in plan_of(operator, *args).kernels if one.hopper]
-    early = {(one.step, "constexpr bool EARLY = true;" in one.source) for one in kernels}
+    early = {(one.step, "EARLY = true, GUESSES = false;" in one.source) for one in kernels}
     return [is_early for _, is_early in sorted(early)]
 
 
@@ -205,3 +206,42 @@ def test_a_layer_whose_routing_changes_with_every_call(backend, count, experts):
     for _ in range(10):
         assert_same(outcome(calls), expected)
         assert_same(outcome(lambda: graph.launch(stream)), expected)
+
+
+@mg.operator(groups=mg.Tensor(mg.i32, 3, mg.Dim("count")), delay=mg.Tensor(mg.f32, 2**18))
+def slowly_copied(groups, delay):
+    return groups + mg.sum(delay).to(mg.i32)
+
+
+@on_gpu
+@pytest.mark.parametrize(("count", "experts"), [(4, 4), (300, 200)])
+def test_a_guess_from_groups_that_the_kernel_before_rewrites(backend, count, experts):
+    """The guess reads the last call's groups, or wild ones, and must leave no trace."""
+    cuda, rng = backend.cupy.cuda, np.random.default_rng(count)
+    x, bank = normal(count, HIDDEN), random_weight("mxfp4", experts, 64, HIDDEN)
+    placed, packed = backend.put(x), mg.pack(backend.put(bank))
+    sizes = rng.multinomial(count, np.ones(experts) / experts, 12)
+    parts = [rng.integers(experts, size=sizes.shape), sizes, sizes.cumsum(1) - sizes]
+    choices = np.stack(parts, 1).astype(np.int32)
+    choices[2::3, 0] = rng.integers(experts, 2**31, experts)
+    zeros = np.zeros((len(choices), count, 64), bf16)
+    sources, results = backend.put(choices), backend.put(zeros)
+    groups, delay = backend.put(choices[-1]), backend.put(np.zeros(2**18, np.float32))
+    plan = plan_of(grouped_matmul, placed, packed, None, *groups)
+    assert all("GUESSES = true" in one.source for one in plan.kernels if one.hopper)
+
+    def calls():
+        for source, out in zip(sources, results, strict=True):
+            slowly_copied(source, delay, out=groups)
+            grouped_matmul(placed, packed, None, *groups, out=out)
+
+    calls()
+    with cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        calls()
+        graph = stream.end_capture()
+    exact = np.stack([grouped_product(x, bank, *one)[0] for one in choices])
+    for run in [calls, lambda: graph.launch(stream)] * 5:
+        backend.overwrite(results, zeros)
+        run()
+        assert_product(backend.get(results), exact)

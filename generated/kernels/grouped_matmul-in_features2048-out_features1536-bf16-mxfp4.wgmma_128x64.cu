@@ -165,6 +165,12 @@ __device__ inline unsigned long long evict_first() {
   return policy;
 }
 
+// Makes this thread's later loads see what earlier kernels have finished writing, and not older
+// lines in L1. Normally wait_for_earlier_kernel does that.
+__device__ inline void acquire_finished_writes() {
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
 // Addresses and `bytes` are multiples of 16. The bytes count toward `barrier`.
 __device__ inline void copy_bulk(void* target, const void* source, int bytes,
                                  unsigned long long* barrier, bool once) {
@@ -880,8 +886,10 @@ __device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* sh
 
 // One thread starts the bulk copies. What TMA cannot fetch takes a whole warpgroup.
 constexpr bool ALL_COPY = COPY_THREADS > 32;
-// Whether the kernel before has no say in the tiles, so that one can be found while it runs.
-constexpr bool EARLY = false;
+// Whether the first tile is looked for while the kernel before runs, and whether that kernel may
+// yet change the groups. The tile is then only a guess at what to prefetch.
+constexpr bool EARLY = true, GUESSES = true;
+constexpr int PREFETCHED_UNITS = 2 * STAGE_UNITS;
 
 // The ring of stages, and one thread's place in it. `filled` ends a phase when a stage's copies
 // have landed, and `freed` when every multiplying thread has finished with it. A tile travels with
@@ -965,12 +973,11 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
   }
 }
 
-// While the kernel before is still running, brings a tile's first stage of weights into L2.
-// More would only slow that kernel down.
+// While the kernel before is still running, brings a tile's first weights into L2.
 template <class Pass>
 __device__ inline void prefetch_weights(const Arguments& args, const Tile& tile) {
   using Unit = typename Pass::Unit;
-  constexpr int COUNT = STAGE_UNITS < Pass::K_UNITS ? STAGE_UNITS : Pass::K_UNITS;
+  constexpr int COUNT = PREFETCHED_UNITS < Pass::K_UNITS ? PREFETCHED_UNITS : Pass::K_UNITS;
   UNROLL for (int panel = 0; panel < Stage<Pass>::PANELS; ++panel) {
     const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);
     if constexpr (Unit::PACKED) {
@@ -1075,15 +1082,25 @@ grouped_matmul_kernel(const __grid_constant__ Arguments args) {
   if (warpgroup() == TEAMS * SPLIT) {
     set_registers<56, false>();
     if (threadIdx.x >= MATH_THREADS + COPY_THREADS) return;
-    wait_for_earlier_kernel();
     Scheduler scheduler;
     Tile tile;
-    for (u32 number = blockIdx.x; scheduler.find(args, number, tile); number += gridDim.x) {
-      if (EARLY && number == blockIdx.x) {
-        if (threadIdx.x == MATH_THREADS && tile.job == 0) prefetch_weights<Pass0>(args, tile);
+    bool has_waited = !EARLY;
+    for (u32 number = blockIdx.x;;) {
+      const bool found = scheduler.find(args, number, tile);
+      if (!has_waited) {
+        const bool prefetches = found && tile.job == 0 && threadIdx.x == MATH_THREADS;
+        if (PREFETCHED_UNITS && prefetches) prefetch_weights<Pass0>(args, tile);
         wait_for_earlier_kernel();
+        has_waited = true;
+        if (GUESSES) {
+          acquire_finished_writes();
+          scheduler = {};
+          continue;
+        }
       }
+      if (!found) break;
       produce<Pass0>(args, tile, ring);
+      number += gridDim.x;
     }
     ring.wait_until_freed();
     if (threadIdx.x == MATH_THREADS) {

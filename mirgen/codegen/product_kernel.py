@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
@@ -22,6 +22,9 @@ from mirgen.language.graph import Node, Program, RowLaunch, reachable
 from mirgen.language.types import e4m3, f16, nvfp4
 from mirgen.schedule.products import Rule, choose_products
 from mirgen.schedule.tiling import PANEL, Pass, Problem, Tiling
+
+# What a block knows of its first tile while the kernel before is still running.
+_FirstTile: TypeAlias = Literal["settled", "guessed", "late"]
 
 
 def problem_of(launch: RowLaunch) -> Problem:
@@ -42,11 +45,11 @@ def write_product_kernels(
     program: Program, launch: RowLaunch, previous: RowLaunch | None, rules: Sequence[Rule] = ()
 ) -> list[Kernel]:
     """`previous` is the launch just before, if it is a known one."""
-    early = _knows_tiles_early(launch, previous)
+    first_tile = _first_tile(launch, previous)
     # Tuned rules are written once, and an operator's own kernels name its variant.
     if rules or launch.declaration is program.declaration:
-        return _write(program, launch, early, rules)
-    return list(_write_step(_Step(fingerprint(program, launch), program, launch), early))
+        return _write(program, launch, first_tile, rules)
+    return list(_write_step(_Step(fingerprint(program, launch), program, launch), first_tile))
 
 
 @attrs.frozen
@@ -58,11 +61,13 @@ class _Step:
 
 # The variants of a pipeline often differ in only one of its steps.
 @lru_cache(maxsize=16)
-def _write_step(step: _Step, early: bool) -> tuple[Kernel, ...]:
-    return tuple(_write(step.program, step.launch, early, ()))
+def _write_step(step: _Step, first_tile: _FirstTile) -> tuple[Kernel, ...]:
+    return tuple(_write(step.program, step.launch, first_tile, ()))
 
 
-def _write(program: Program, launch: RowLaunch, early: bool, rules: Sequence[Rule]) -> list[Kernel]:
+def _write(
+    program: Program, launch: RowLaunch, first_tile: _FirstTile, rules: Sequence[Rule]
+) -> list[Kernel]:
     jobs, problem = jobs_of(launch), problem_of(launch)
     written: dict[Tiling, Kernel] = {}
     lowered: Lowered = {}
@@ -70,7 +75,7 @@ def _write(program: Program, launch: RowLaunch, early: bool, rules: Sequence[Rul
     for rule in rules or choose_products(problem, launch):
         if rule.tiling not in written:
             writer = _Writer(program, launch, jobs, problem, rule.tiling, lowered)
-            written[rule.tiling] = writer.kernel(early)
+            written[rule.tiling] = writer.kernel(first_tile)
         kernels.append(
             attrs.evolve(
                 written[rule.tiling], limit=rule.limit, hopper=rule.hopper, reason=rule.reason
@@ -79,26 +84,27 @@ def _write(program: Program, launch: RowLaunch, early: bool, rules: Sequence[Rul
     return kernels
 
 
-def _knows_tiles_early(launch: RowLaunch, previous: RowLaunch | None) -> bool:
-    """Whether the groups are settled while the kernel before is still running.
+def _first_tile(launch: RowLaunch, previous: RowLaunch | None) -> _FirstTile:
+    """Every kernel waits for the one before it before it lets the next start.
 
-    Every kernel waits for the one before it before it lets the next start. So they are, if that
-    kernel does not write them, and cannot have been left out for having no work when this has some.
+    So the groups are settled if that kernel does not write them, and cannot have been left out for
+    having no work when this has some.
     """
-    product = products_in(launch.roots)[0]
-    if (grouping := product.detail.grouping) is None:
-        return True
-    if previous is None or not products_in(previous.roots):
-        return False
-    before, own = problem_of(previous), problem_of(launch)
+    if (grouping := products_in(launch.roots)[0].detail.grouping) is None:
+        return "settled"
+    own = problem_of(launch)
     read = reachable([grouping.offsets, grouping.rows, grouping.indices])
-    written = {store.buffer for store in previous.stores}
-    return (
-        (before.rows, before.groups) == (own.rows, own.groups)
-        and isinstance(before.columns, int)
-        and before.columns > 0
-        and not any(node.op == "load" and node.detail in written for node in read)
-    )
+    written = {store.buffer for store in previous.stores} if previous else set()
+    if any(node.op == "load" and node.detail in written for node in read):
+        return "late"
+    if previous and products_in(previous.roots):
+        before = problem_of(previous)
+        has_columns = isinstance(before.columns, int) and before.columns > 0
+        if has_columns and (before.rows, before.groups) == (own.rows, own.groups):
+            return "settled"
+    # Rows in group order took a kernel to arrange, which came after the one that made the groups.
+    # With weights as stored, a guess costs as much as it saves.
+    return "guessed" if all(one.packed and not one.gathers for one in own.passes) else "late"
 
 
 def _passes(job: Job) -> Iterator[Sequence[Node]]:
@@ -152,7 +158,7 @@ class _Writer:
         written = frozenset(store.buffer for store in launch.stores)
         self._callbacks = SharedCallbacks(self._fields, written, program.names, lowered)
 
-    def kernel(self, early: bool) -> Kernel:
+    def kernel(self, first_tile: _FirstTile) -> Kernel:
         program, declaration = self._program, self._launch.declaration
         problem, tiling, fields = self._problem, self._tiling, self._fields
         first = self._jobs[0].products[0]
@@ -163,7 +169,8 @@ class _Writer:
             "groups": None if problem.groups is None else fields.size(problem.groups, True),
             "rows": fields.size(problem.rows, enclosed=True),
             "tile_rows": self._tile_rows(),
-            "early": early,
+            "first_tile": first_tile,
+            "prefetched_stages": problem.prefetched_stages,
             "columns": fields.size(problem.columns),
         }
         declared = fields.declared(buffer.name for buffer in program.buffers)

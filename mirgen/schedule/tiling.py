@@ -70,6 +70,17 @@ class Problem:
         """Scaling each block's sum would stall wgmma."""
         return not any(one.scales_sums for one in self.passes)
 
+    @property
+    def prefetched_stages(self) -> int:
+        """Of a block's first weights, while the kernel before runs.
+
+        Its copies queue behind these, and a dense block starts too late to hide more than one.
+        A grouped one starts sooner, but 16-bit weights only take time from the product before.
+        """
+        if self.groups is None:
+            return 1
+        return 2 if self.passes[0].packed else 0 if self.passes[0].bits == 16 else 1
+
 
 @attrs.frozen
 class Tiling:
