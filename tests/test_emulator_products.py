@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(not available(), reason="needs a C++ compiler")
 TYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16}
 
 HELPERS = """
+using Pair = MirgenCluster<2>;
 __shared__ unsigned long long barrier;
 __device__ unsigned* tile() {
   return (unsigned*)(dynamic_shared() + (0 - shared_address(dynamic_shared())) % 1024);
@@ -86,6 +87,17 @@ TEAMS = """
   tile()[t] = x[t];
   sync_team(1 + t / 64, 64);
   out[t] = tile()[t ^ 32]"""
+# The other warp has exited by the time that the first block sends.
+CLUSTER = """
+  init(1);
+  if (t >= 32) return;
+  Pair::sync();
+  float* own = (float*)tile() + 4 * t;
+  if (blockIdx.x == 0) return Pair::send_to_last(own, (float*)x + 4 * t, &barrier);
+  if (t == 0) barrier_arrive_expecting(&barrier, 512);
+  if (WAITS) Pair::receive(&barrier);
+  for (int j = t; j < 128; j += 32) out[j] = tile()[j]"""
+CLUSTERS = {waits: CLUSTER.replace("WAITS", str(int(waits))) for waits in (False, True)}
 PAIRS = """
   out[4 * i] = multiply_bf16x2(x[i], y[i]);
   out[4 * i + 1] = multiply_f16x2(x[i], y[i]);
@@ -98,6 +110,9 @@ FAULTS = {
         ".*32 to 63 has exited"
     ),
     "if (t < 32) sync_team(3, 64)": "barrier 3, which has 32 of 64 threads",
+    "if (t < 32) Pair::sync(); else __syncthreads()": "for its cluster",
+    "Pair::send_to_last((float*)tile(), (float*)x, &barrier)": "may not have started",
+    "Pair::sync(); Pair::send_to_last((float*)tile(), (float*)x, &barrier)": "multiple of 2",
     "barrier_wait(&barrier, 0)": "before it is initialized",
     "init(1); barrier_arrive_expecting(&barrier, 16)": "more than its 1 arrivals",
     "init(1); copy_bulk(tile(), x, 24, &barrier)": "size of copy_bulk .* multiple of 16",
@@ -118,7 +133,7 @@ def wgmma(name, pending):
 PRODUCTS = [body for name in TYPES for body in (mma(name), wgmma(name, 0), wgmma(name, 1))]
 KERNELS = Kernels(
     "const unsigned* x, const unsigned* y, unsigned* out",
-    [*PRODUCTS, BOX, *COPIES, TEAMS, PAIRS, *FAULTS],
+    [*PRODUCTS, BOX, *COPIES, TEAMS, *CLUSTERS.values(), PAIRS, *FAULTS],
     HELPERS,
 )
 WORDS = np.arange(1, 129, dtype=np.uint32)
@@ -180,6 +195,12 @@ def test_a_copy_is_poison_until_a_wait_covers_it(body):
 def test_teams_meet_after_other_warps_have_exited():
     out = run(TEAMS, WORDS, WORDS, np.zeros_like(WORDS), block=160, grid=2)
     np.testing.assert_array_equal(out, WORDS[np.arange(128) ^ 32])
+
+
+@pytest.mark.parametrize("waits", CLUSTERS)
+def test_what_a_block_sends_is_poison_until_the_last_one_waits(waits):
+    out = run(CLUSTERS[waits], WORDS, WORDS, np.zeros_like(WORDS), block=64, grid=2)
+    np.testing.assert_array_equal(out, WORDS if waits else 0xFFFFFFFF)
 
 
 def test_pairs_round_once_and_keep_subnormals():

@@ -81,6 +81,11 @@ def test_the_products_page_agrees_with_its_references(backend, tmp_path):
     assert check_file(tmp_path / "products.py", backend)
 
 
+def test_a_new_helper_takes_no_name_that_a_users_template_may_have():
+    unprefixed = (Path(__file__).parent / "data/helper_names.txt").read_text().split()
+    assert {name for name in helper_names() if not name.startswith("Mirgen")} <= set(unprefixed)
+
+
 def test_promised_helpers_exist():
     text = (ROOT / "docs" / "language.md").read_text(encoding="utf-8")
     rows = text.partition("| Helper | Meaning |")[2].partition("\n\n")[0].splitlines()[2:]

@@ -58,6 +58,7 @@ def test_default_tilings_fit_and_serve_every_row_count(columns, length, groups):
         assert len({one.name for one in tilings}) == len(tilings), problem
         for one in tilings:
             assert one.stages >= 2, (problem, one)
+            assert one.suits_cluster(problem), (problem, one)
             # A block of Hopper's also has its barriers, and the driver's 1 KiB.
             most = 228 // one.blocks_per_sm - 2 if one.hopper else 99
             assert one.shared_bytes(problem) <= most * 1024, (problem, one)

@@ -142,7 +142,7 @@ def test_every_size_has_candidates_and_all_make_a_few_dozen(words, capability):
     problem = problem_of(next(site.launch for site in sites if site.multiplies))
     found = [search.product_requests(problem, capability, 4.0**power) for power in range(-2, 8)]
     assert all(found)
-    assert len({one.name for requests in found for one in requests}) <= 40
+    assert len({one.name for requests in found for one in requests}) <= 48
 
 
 def test_rows_are_routed_anew_for_each_call():

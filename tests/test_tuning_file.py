@@ -19,8 +19,9 @@ from mirgen.schedule.search import Request
 from mirgen.tuning.choices import spans_of
 from mirgen.tuning.file import read_tuning, tuning_text, update_tuning
 
-# Written by the first release that tunes. It must never change.
+# Each is as the first release of its version writes it, and must never change.
 SAMPLE = Path(__file__).parent / "data/tuning_1.json"
+WITH_CLUSTER = SAMPLE.with_name("tuning_2.json")
 NORM = "rms_norm_nvfp4 hidden=5120"
 TILING = {"rows": [1, 8], "hopper": True, "tokens": 8} | dict.fromkeys(
     ("teams", "slots", "split", "units", "blocks"), 1
@@ -57,8 +58,16 @@ def doubling(tmp_path):
     return write_tuning(tmp_path / "t.json", dict.fromkeys(labels, schedule))
 
 
-def test_the_first_version_is_written_as_it_was_read():
-    assert tuning_text(read_tuning(SAMPLE)) == SAMPLE.read_text()
+@pytest.mark.parametrize("sample", [SAMPLE, WITH_CLUSTER], ids=["1", "2"])
+def test_each_version_is_written_as_it_was_read(sample):
+    assert tuning_text(read_tuning(sample)) == sample.read_text()
+
+
+def test_a_tuned_cluster_has_a_block_for_each_part_of_a_tile(monkeypatch):
+    monkeypatch.setenv("MIRGEN_TUNING", str(WITH_CLUSTER))
+    kernel = chosen(plan_of("linear"), 90, tokens=8)
+    assert kernel.schedule == "hopper_8_t1s1k2u2b2c2"
+    assert (evaluate(kernel.grid, {"tokens": 8}), kernel.blocks_per_sm) == (2 * 4096 // 64, 0)
 
 
 def test_a_tuned_tiling_serves_only_its_rows_and_target(monkeypatch):
@@ -126,6 +135,16 @@ def test_winners_serve_only_near_their_sizes():
         ("linear", "sm_90a", [TILING | {"tokens": 256, "slots": 2}], "registers"),
         ("linear", "sm_90a", [TILING | {"teams": 3, "split": 2}], "teams times split"),
         ("linear", "sm_90a", [TILING | {"tokens": 12}], "tokens must be"),
+        ("linear", "sm_90a", [TILING | {"cluster": 5}], "cluster must be"),
+        ("linear", "sm_80", [TILING | {"hopper": False, "cluster": 2}], "a cluster needs"),
+        ("linear in_features=64", "sm_90a", [TILING | {"cluster": 2}], "a cluster needs"),
+        (
+            "linear",
+            "sm_90a",
+            [TILING | {"tokens": 128, "split": 2, "slots": 2, "cluster": 4}],
+            "sums",
+        ),
+        ("grouped_matmul", "sm_90a", [TILING | {"groups": 8, "cluster": 2}], "a cluster needs"),
         ("linear", "sm_90a", [TILING | {"units": True}], "units must be"),
         ("linear", "sm_90a", [TILING | {"stages": 1}], "'stages' is not one of"),
         ("linear", "sm_90a", [TILING | {"rows": [8, 1]}], r"\[first, last\]"),
@@ -153,7 +172,7 @@ def test_impossible_contents_are_refused(tmp_path, monkeypatch, words, target, c
         ('["mirgen_tuning"]', "not a tuning file"),
         (SAMPLE.read_text()[:300], "damaged .*line"),
         ('{"mirgen_tuning": ' + "[" * 10**5, "damaged"),
-        ('{"mirgen_tuning": 2, "later": 0}', "version 2"),
+        ('{"mirgen_tuning": 3, "later": 0}', "version 3"),
         ('{"mirgen_tuning": 1, "variants": {"a": {}, "a": {}}}', "twice"),
         ('{"mirgen_tuning": 1, "variants": {"\\u001b[2J": 0}}', r"'\\x1b\[2J': expected an object"),
     ],

@@ -26,8 +26,10 @@ HUMMING, AS_STORED, BF16, TWO_CALLS = "Humming", "as stored", "torch bf16", "two
 
 _TARGETS = (Target(HUMMING), Target("mirgen", 1 / 1.5, column=AS_STORED))
 _SAMPLED_ROWS = 23
-# So many of a dense matrix are several times the size of L2.
-_DENSE_COPIES = 6
+# N and K of Llama 3 8B's down and output projections, and of Llama 3.2 1B's down projection.
+_NARROW_SHAPES = ((4096, 14336), (4096, 4096), (2048, 8192))
+# Copies of a dense matrix with so many weights in all are several times the size of L2.
+_DENSE_WEIGHTS = 6 * 8192**2
 # With a power of two as the global scale, decoded NVFP4 is exact in bf16.
 _EXACT_SCALE = 2.0**-8
 
@@ -41,8 +43,14 @@ def tables() -> list[Table]:
     singles += [grouped("gpt-oss", load, 5760, 2880, mg.mxfp4) for load in gpt_oss]
     short = [case for case in singles if not case.name.endswith(f"T={TOKEN_COUNTS[-1]}")]
     means = [mean_over(short, 1.25, " at 1 to 256 tokens"), mean_over(singles, 1)]
+    narrow = [
+        dense(tokens, n, k, mg.nvfp4, f"{n}x{k}")
+        for n, k in _NARROW_SHAPES
+        for tokens in TOKEN_COUNTS[:-1]
+    ]
     return [
         Table("Products, with packed weights", singles, HUMMING, means),
+        Table("Narrow dense products, with packed weights", narrow, HUMMING),
         Table("Paired products", [paired("qwen3", load, 768, 2048) for load in qwen], TWO_CALLS),
     ]
 
@@ -58,9 +66,9 @@ def _contenders(operands: Any, settings: Sequence[Settings]) -> list[Contender]:
     return [*ours, *humming, Contender(BF16, operands.bf16)]
 
 
-def dense(tokens: int, n: int, k: int, format: mg.Format) -> Case:
+def dense(tokens: int, n: int, k: int, format: mg.Format, name: str = "dense") -> Case:
     return Case(
-        f"dense {format} T={tokens}",
+        f"{name} {format} T={tokens}",
         partial(Dense, tokens, n, k, format),
         _contenders(Dense, [*settings_to_try(tokens, n, k, "dense")]),
         traffic=stored_bytes(n * k, format) + stored_bytes(tokens * (n + k)),
@@ -100,7 +108,8 @@ def paired(model: str, load: Load, n: int, k: int) -> Case:
 class Dense:
     def __init__(self, tokens: int, n: int, k: int, format: mg.Format, turns: int) -> None:
         self.x = [normal(tokens, k) for _ in range(turns)]
-        self.weights = [weights(n, k, format=format) for _ in range(min(turns, _DENSE_COPIES))]
+        copies = min(turns, _DENSE_WEIGHTS // (n * k))
+        self.weights = [weights(n, k, format=format) for _ in range(copies)]
 
     def ours(self, arrange: Callable[[Any], Any]) -> Trial:
         return self._trial(ops.linear, arrange, PRODUCT_TOLERANCE)

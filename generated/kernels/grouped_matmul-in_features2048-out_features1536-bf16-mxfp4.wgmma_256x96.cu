@@ -888,6 +888,10 @@ constexpr bool ALL_COPY = COPY_THREADS > 32;
 // yet change the groups. The tile is then only a guess at what to prefetch.
 constexpr bool EARLY = true, GUESSES = true;
 constexpr int PREFETCHED_UNITS = 2 * STAGE_UNITS;
+// So many blocks share each tile, and take turns with its stages.
+constexpr int CLUSTER = 1;
+
+__device__ inline int first_stage() { return blockIdx.x % CLUSTER; }
 
 // The ring of stages, and one thread's place in it. `filled` ends a phase when a stage's copies
 // have landed, and `freed` when every multiplying thread has finished with it. A tile travels with
@@ -957,15 +961,15 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
   // With the fewest tokens a block may have one tile, and its weights should be on their way first.
   if (TOKENS > 8) locate();
 #pragma unroll 1
-  for (int number = 0; number < Stage<Pass>::COUNT; ++number, ring.advance()) {
+  for (int number = first_stage(); number < Stage<Pass>::COUNT; number += CLUSTER, ring.advance()) {
     ring.wait_until_freed();
     // A lane that fell two phases behind the first would wait for ever.
     __syncwarp();
     if (in_first_warp && elect_one()) {
-      if (number == 0) ring.control.tiles[ring.stage] = tile;
+      if (number < CLUSTER) ring.control.tiles[ring.stage] = tile;
       copy_in_bulk(args, tile, Stage<Pass>{ring.start()}, number * STAGE_UNITS, ring.filled());
     }
-    if (TOKENS == 8 && number == 0) locate();
+    if (TOKENS == 8 && number < CLUSTER) locate();
     if constexpr (Pass::GATHERS) rows.copy(ring.start(), number * STAGE_UNITS);
     if constexpr (ALL_COPY) barrier_arrive_after_copies(ring.filled());
   }
@@ -975,15 +979,18 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
 template <class Pass>
 __device__ inline void prefetch_weights(const Arguments& args, const Tile& tile) {
   using Unit = typename Pass::Unit;
-  constexpr int COUNT = PREFETCHED_UNITS < Pass::K_UNITS ? PREFETCHED_UNITS : Pass::K_UNITS;
+  const int first = first_stage() * STAGE_UNITS;
+  const int count = min(PREFETCHED_UNITS, Pass::K_UNITS - first);
   UNROLL for (int panel = 0; panel < Stage<Pass>::PANELS; ++panel) {
     const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);
     if constexpr (Unit::PACKED) {
-      prefetch_bulk(Pass::codes(args, slot).row(tile.matrix, source), COUNT * Unit::CODE_BYTES);
-      prefetch_bulk(Pass::scales(args, slot).row(tile.matrix, source), COUNT * Unit::SCALE_BYTES);
+      const u8* codes = Pass::codes(args, slot).row(tile.matrix, source);
+      const u8* scales = Pass::scales(args, slot).row(tile.matrix, source);
+      prefetch_bulk(codes + first * Unit::CODE_BYTES, count * Unit::CODE_BYTES);
+      prefetch_bulk(scales + first * Unit::SCALE_BYTES, count * Unit::SCALE_BYTES);
     } else {
 #pragma unroll 1
-      for (int unit = 0; unit < COUNT; unit += Stage<Pass>::SHARED_ROW) {
+      for (int unit = first; unit < first + count; unit += Stage<Pass>::SHARED_ROW) {
         prefetch_box(&Pass::codes(args, slot), tile.matrix, source * 64, unit * Unit::ROW_BYTES);
       }
     }
@@ -1034,12 +1041,12 @@ __device__ inline void consume_stages(const UnitReader<Pass>& reader, Ring& ring
                                       float (&sums)[SLOTS][TOKENS / 2]) {
   constexpr int WHOLE = Pass::K_UNITS / STAGE_UNITS, REST = Pass::K_UNITS % STAGE_UNITS;
 #pragma unroll 1
-  for (int number = 0; number < WHOLE; ++number, ring.advance()) {
+  for (int number = first_stage(); number < WHOLE; number += CLUSTER, ring.advance()) {
     ring.wait_until_filled();
     multiply_units<Pass, USED, UNITS>(reader, {ring.start()}, number, 0, sums);
     ring.free();
   }
-  if constexpr (REST > 0) {
+  if (REST > 0 && WHOLE % CLUSTER == first_stage()) {
     ring.wait_until_filled();
     const int own = min(REST - int(warpgroup() % SPLIT) * UNITS, UNITS);
 #pragma unroll 1
@@ -1082,7 +1089,7 @@ grouped_matmul_kernel(const __grid_constant__ Arguments args) {
     Scheduler scheduler;
     Tile tile;
     bool has_waited = !EARLY;
-    for (u32 number = blockIdx.x;;) {
+    for (u32 number = blockIdx.x / CLUSTER;;) {
       const bool found = scheduler.find(args, number, tile);
       if (!has_waited) {
         const bool prefetches = found && tile.job == 0 && threadIdx.x == MATH_THREADS;
@@ -1097,7 +1104,7 @@ grouped_matmul_kernel(const __grid_constant__ Arguments args) {
       }
       if (!found) break;
       produce<Pass0>(args, tile, ring);
-      number += gridDim.x;
+      number += gridDim.x / CLUSTER;
     }
     ring.wait_until_freed();
     if (threadIdx.x == MATH_THREADS) {

@@ -176,7 +176,7 @@ class _Writer:
         declared = fields.declared(buffer.name for buffer in program.buffers)
         # Tensor maps lead, for their alignment.
         declared.sort(key=lambda item: item[0].kind != "map")
-        entry, grid = f"{identifier(declaration.name)}_kernel", self._tiles()
+        entry, grid = f"{identifier(declaration.name)}_kernel", self._blocks()
         source = render_cuda(
             f"matmul/{'hopper' if tiling.hopper else 'portable'}.cu.j2",
             label=program.label if declaration is program.declaration else declaration.name,
@@ -208,7 +208,7 @@ class _Writer:
             bundled=True,
             alignments=self._callbacks.alignments if tiling.aligned else {},
             schedule=tiling.name,
-            blocks_per_sm=tiling.blocks_per_sm if tiling.hopper else 0,
+            blocks_per_sm=tiling.blocks_per_sm if tiling.is_persistent else 0,
         )
 
     def _tile_rows(self) -> str:
@@ -218,15 +218,15 @@ class _Writer:
             return str(rows)
         return self._fields.add(Field("size", rows), "i64", "tile_rows")
 
-    def _tiles(self) -> Term:
-        """The most that there can be: each group may end in a tile that is not full."""
+    def _blocks(self) -> Term:
+        """For the most tiles that there can be: each group may end in a tile that is not full."""
         problem, tiling = self._problem, self._tiling
         down = ceil_divide(problem.rows, tiling.tokens)
         if problem.groups is not None:
             ragged = join("+", problem.rows, join("*", problem.groups, tiling.tokens - 1))
             down = join("min", problem.rows, join("//", ragged, tiling.tokens))
         across = ceil_divide(problem.columns, PANEL * tiling.teams * tiling.depth)
-        return join("*", down, join("*", across, problem.jobs))
+        return join("*", down, join("*", across, problem.jobs * tiling.cluster))
 
     def _job(self, number: int, job: Job) -> dict[str, Any]:
         suffix = str(number) if len(self._jobs) > 1 else ""

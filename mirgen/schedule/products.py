@@ -12,7 +12,13 @@ import attrs
 
 from mirgen.language.dims import Term, ceil_divide, join
 from mirgen.language.graph import RowLaunch
-from mirgen.schedule.product_costs import MULTIPROCESSORS, dense_cycles, group_cost, weight_kind
+from mirgen.schedule.product_costs import (
+    MULTIPROCESSORS,
+    dense_cycles,
+    group_cost,
+    may_gain_from_clusters,
+    weight_kind,
+)
 from mirgen.schedule.tiling import PANEL, Problem, Tiling
 
 _HOPPER_SHARED = 228 * 1024
@@ -31,6 +37,14 @@ _DENSE_SHAPES = (
     (128, 3, 1, 1, 2),
     *((tokens, 2, 2, 1, 2) for tokens in (128, 144)),
 )
+# Those five and the blocks a multiprocessor, with the sizes of cluster that may share such a tile.
+CLUSTER_SHAPES = {
+    **{(tokens, 1, 1, 2, 4, 1): (2, 3, 4) for tokens in (8, 16, 32)},
+    **{(tokens, 1, 1, 1, 4, 3): (4,) for tokens in (8, 16)},
+    (64, 1, 1, 2, 2, 1): (2, 3),
+    **{(tokens, 1, 1, 2, 2, 1): (2,) for tokens in (96, 128)},
+    (128, 2, 1, 1, 2, 1): (2,),
+}
 # Where a rule may give way to the next: at whole tiles. The last count stands for all beyond.
 _DENSE_ROWS = (
     *sorted({shape[0] * tiles for shape in _DENSE_SHAPES for tiles in range(1, 9)}),
@@ -132,6 +146,11 @@ def _dense(problem: Problem) -> Iterator[Rule]:
         # More sums would not fit in registers.
         if max(slots, problem.products) * tokens <= (128 if teams > 2 else 288)
     ]
+    if may_gain_from_clusters(problem):
+        for shape, sizes in CLUSTER_SHAPES.items():
+            whole = fit(problem, True, *shape)
+            own = (attrs.evolve(whole, cluster=size) for size in sizes)
+            tilings += (one for one in own if one.suits_cluster(problem))
     best = _cheapest(tilings, _DENSE_ROWS, lambda one, rows: dense_cycles(problem, one, rows))
     return _ranges(problem, _DENSE_ROWS, [_in_one_wave(problem, one) for one in best])
 
@@ -205,6 +224,7 @@ def fit(
     split: int = 1,
     units: int = 1,
     blocks: int = 1,
+    cluster: int = 1,
 ) -> Tiling:
     """The tiling with as many stages as fit. Stages shrink until there are three."""
     budget = _HOPPER_SHARED // blocks - _SHARED_OVERHEAD
@@ -225,4 +245,4 @@ def fit(
             tiling = attrs.evolve(tiling, units=fewer, stages=_MAX_STAGES)
         else:
             tiling = attrs.evolve(tiling, split=tiling.split // 2, stages=_MAX_STAGES)
-    return tiling
+    return attrs.evolve(tiling, cluster=cluster)

@@ -13,7 +13,8 @@ from mirgen.errors import MirgenError
 from mirgen.language.graph import RowLaunch
 from mirgen.language.parameters import either
 from mirgen.language.requests import MAX_THREADS, WARP, Schedule
-from mirgen.schedule.products import fit
+from mirgen.schedule.product_costs import dense_cycles, may_gain_from_clusters
+from mirgen.schedule.products import CLUSTER_SHAPES, fit
 from mirgen.schedule.rows import RowSchedule, choose_rows, store_length
 from mirgen.schedule.tiling import Problem, Tiling
 
@@ -30,6 +31,7 @@ _ALLOWED = {
     "split": (1, 2, 4),
     "units": (1, 2, 4),
     "blocks": (1, 2, 3),
+    "cluster": (1, 2, 3, 4),
 }
 
 # By tokens: (teams, slots, split, units, blocks). More units won wherever they fit, and `fit`
@@ -71,6 +73,7 @@ class Request:
     split: int
     units: int
     blocks: int
+    cluster: int = 1
 
     def __attrs_post_init__(self) -> None:
         if type(self.hopper) is not bool:
@@ -84,6 +87,7 @@ class Request:
     @property
     def name(self) -> str:
         shape = f"t{self.teams}s{self.slots}k{self.split}u{self.units}b{self.blocks}"
+        shape += f"c{self.cluster}" if self.cluster > 1 else ""
         return f"{'hopper' if self.hopper else 'mma'}_{self.tokens}_{shape}"
 
 
@@ -97,6 +101,11 @@ def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
     # With one stage, the copies and the products would wait for each other.
     if tiling.stages < 2:
         raise MirgenError(f"{request.name} does not fit in shared memory")
+    if not tiling.suits_cluster(problem):
+        raise MirgenError(
+            f"{request.name} cannot be: a cluster needs hopper, a dense product, a stage of K for "
+            "each block, and room for their sums"
+        )
     share = min(_REGISTERS_PER_SM // (tiling.threads * tiling.blocks_per_sm), _MAX_REGISTERS)
     sums = tiling.depth * problem.products * tiling.tokens // 2
     if sums + _WORKING_REGISTERS > (tiling.registers[1] if tiling.registers else share):
@@ -117,12 +126,20 @@ def product_requests(problem: Problem, capability: int, rows: float) -> list[Req
         # Groups are uneven, and one that spills into a second tile is decoded twice.
         fewest, most = rows / 2, 2 * (rows + 2 * math.sqrt(rows))
     hopper = _has_hopper_kernels(problem, capability)
+    shapes = _HOPPER_SHAPES if hopper else _PORTABLE_SHAPES
+    requests = [Request(hopper, tokens, *one) for tokens, own in shapes.items() for one in own]
+    if hopper and may_gain_from_clusters(problem):
+        requests += (
+            Request(True, *shape, size) for shape, sizes in CLUSTER_SHAPES.items() for size in sizes
+        )
     by_tiling: dict[Tiling, Request] = {}
-    for tokens, shapes in (_HOPPER_SHAPES if hopper else _PORTABLE_SHAPES).items():
-        if min(fewest, _LARGE_TILE) <= tokens <= max(most, 16):
-            for request in (Request(hopper, tokens, *shape) for shape in shapes):
-                with suppress(MirgenError):
-                    by_tiling.setdefault(tiling_for(problem, request, capability), request)
+    for request in requests:
+        if min(fewest, _LARGE_TILE) <= request.tokens <= max(most, 16):
+            with suppress(MirgenError):
+                tiling = tiling_for(problem, request, capability)
+                # Clusters that cannot all run at once have no chance.
+                if tiling.cluster == 1 or dense_cycles(problem, tiling, math.ceil(rows)) < math.inf:
+                    by_tiling.setdefault(tiling, request)
     return list(by_tiling.values())
 
 

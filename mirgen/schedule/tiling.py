@@ -95,6 +95,8 @@ class Tiling:
     stages: int
     blocks_per_sm: int
     aligned: bool = True
+    # The blocks that share a tile of a dense product, and take turns along K.
+    cluster: int = 1
 
     @property
     def name(self) -> str:
@@ -102,7 +104,28 @@ class Tiling:
         family = hopper if self.hopper else "mma" if self.aligned else "unaligned"
         split = f"_split{self.split}" if self.split > 1 else ""
         thin = "_thin" if self.blocks_per_sm > 2 else ""
-        return f"{family}_{PANEL * self.teams * self.depth}x{self.tokens}{split}{thin}"
+        cluster = f"_cluster{self.cluster}" if self.cluster > 1 else ""
+        return f"{family}_{PANEL * self.teams * self.depth}x{self.tokens}{split}{thin}{cluster}"
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether a block takes one tile after another."""
+        return self.hopper and self.cluster == 1
+
+    def suits_cluster(self, problem: Problem) -> bool:
+        """Each block needs a stage to carry its tile, and the last needs room for all sums."""
+        shortest = min(math.ceil(one.length / PANEL) for one in problem.passes)
+        sums = 4 * PANEL * self.tokens * self.sum_panels(problem)
+        return self.cluster == 1 or (
+            self.hopper
+            and problem.groups is None
+            and shortest > (self.cluster - 1) * self.split * self.units
+            and (self.cluster - 1) * sums <= self.stages * self.stage_bytes(problem)
+        )
+
+    def sum_panels(self, problem: Problem) -> int:
+        """The panels of sums that a block holds."""
+        return self.teams * self.split * self.depth * problem.products
 
     @property
     def threads(self) -> int:
@@ -165,8 +188,7 @@ class Tiling:
         return -(-size // _SWIZZLE_BYTES) * _SWIZZLE_BYTES
 
     def shared_bytes(self, problem: Problem) -> int:
-        slots = self.teams * self.split * self.depth * problem.products
-        epilogue = slots * self.batch(problem) * _STAGED_ROW_BYTES
+        epilogue = self.sum_panels(problem) * self.batch(problem) * _STAGED_ROW_BYTES
         ring = self.stages * self.stage_bytes(problem)
         # On Hopper, the next tile's copies are under way during the epilogue.
         return ring + epilogue if self.hopper else max(ring, epilogue)

@@ -1,4 +1,4 @@
-"""Reads and writes tuning files. Every later release must open those of version 1."""
+"""Reads and writes tuning files. Every later release must open those of versions 1 and 2."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from mirgen.runtime.targets import Target, parse_target
 from mirgen.schedule.search import Request
 from mirgen.tuning.choices import Choice, Span
 
-VERSION_KEY, VERSION = "mirgen_tuning", 1
+# Version 2 adds "cluster" to a span. A file that has none is still written as version 1.
+VERSION_KEY, VERSION = "mirgen_tuning", 2
 
 # By the name of each launch.
 Choices: TypeAlias = Mapping[str, Choice]
@@ -31,7 +32,7 @@ Choices: TypeAlias = Mapping[str, Choice]
 Tuning: TypeAlias = Mapping[str, Mapping[Target, Choices]]
 
 _ROW_FIELDS = ("threads_per_row", "rows_per_block", "vector")
-_REQUEST_FIELDS = tuple(attrs.fields_dict(Request))
+_REQUEST_FIELDS = tuple(name for name in attrs.fields_dict(Request) if name != "cluster")
 # Far more than any tuning file, so that weights named by mistake are not read whole.
 _MAX_BYTES = 16 << 20
 
@@ -79,7 +80,10 @@ def tuning_text(tuning: Tuning) -> str:
         for label in sorted(tuning)
         if any(tuning[label].values())
     }
-    return _layout({VERSION_KEY: VERSION, "variants": variants}) + "\n"
+    launches = [one for own in tuning.values() for each in own.values() for one in each.values()]
+    spans = [span for one in launches if isinstance(one, tuple) for span in one]
+    version = VERSION if any(span.request.cluster > 1 for span in spans) else 1
+    return _layout({VERSION_KEY: version, "variants": variants}) + "\n"
 
 
 @contextmanager
@@ -151,7 +155,7 @@ def _choice(data: Any) -> Choice:
 
 
 def _span(data: Any) -> Span:
-    _check_keys(data, ("rows", *_REQUEST_FIELDS), ("groups",))
+    _check_keys(data, ("rows", *_REQUEST_FIELDS), ("groups", "cluster"))
     if not isinstance(data["rows"], list) or len(data["rows"]) != 2:
         raise MirgenError(f"rows must be [first, last], not {reprlib.repr(data['rows'])}")
     first, last = (_count(one, "each end of rows") for one in data["rows"])
@@ -159,7 +163,8 @@ def _span(data: Any) -> Span:
         raise MirgenError(f"rows must be [first, last], not {data['rows']}")
     groups = _count(data["groups"], "groups") if "groups" in data else None
     with within(f"rows {first} to {last}"):
-        return Span(first, last, groups, Request(**{name: data[name] for name in _REQUEST_FIELDS}))
+        fields = {name: value for name, value in data.items() if name not in ("rows", "groups")}
+        return Span(first, last, groups, Request(**fields))
 
 
 def _check_keys(data: Any, needed: Collection[str], optional: Collection[str] = ()) -> None:
@@ -186,7 +191,8 @@ def _choice_data(choice: Choice) -> Any:
     return [
         {"rows": (span.first, span.last)}
         | ({"groups": span.groups} if span.groups else {})
-        | attrs.asdict(span.request)
+        | {name: getattr(span.request, name) for name in _REQUEST_FIELDS}
+        | ({"cluster": span.request.cluster} if span.request.cluster > 1 else {})
         for span in choice
     ]
 

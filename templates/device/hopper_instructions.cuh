@@ -107,6 +107,36 @@ __device__ inline void prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" :: "l"(map));
 }
 
+// What the BLOCKS blocks of a cluster do together.
+template <int BLOCKS>
+struct MirgenCluster {
+  // Lets the other blocks use this thread's new mbarriers after the next `sync`.
+  __device__ static void share_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  // A barrier among all threads that have not exited. It publishes no stores.
+  __device__ static void sync() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
+                 ::: "memory");
+  }
+  // Stores four floats at `target` in the last block. The bytes count toward `barrier` there.
+  __device__ static void send_to_last(float* target, const float* four,
+                                      unsigned long long* barrier) {
+    asm volatile("{ .reg .u32 to, count; "
+                 "mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 count, %1, %2; "
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                 "[to], {%3, %4, %5, %6}, [count]; }"
+                 :: "r"(shared_address(target)), "r"(shared_address(barrier)), "n"(BLOCKS - 1),
+                    "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+  }
+  // Waits for the first phase of such a barrier.
+  __device__ static void receive(unsigned long long* barrier) {
+    asm volatile("{ .reg .pred ended; again: "
+                 "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], 0; "
+                 "@!ended bra again; }" :: "r"(shared_address(barrier)) : "memory");
+  }
+};
+
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ inline void wgmma_commit() {

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <utility>
 #include <vector>
 
 #include "launch.h"
@@ -59,7 +60,15 @@ struct OwnCopies {
   int open_group;
 };
 
+// Blocks run in order, so what the others of a cluster send waits until its last block runs.
+struct Message {
+  unsigned block, target, barrier;
+  float four[4];
+};
+
 OwnCopies own_copies[MAX_THREADS];
+std::vector<Message> sent, delivered;
+bool has_met_cluster;
 std::vector<Mbarrier> mbarriers;
 
 Mbarrier& find_mbarrier(const void* address) {
@@ -99,6 +108,7 @@ void check_layout(const TensorLayout& map) {
 
 void forget_copies(int thread_count) {
   mbarriers.clear();
+  has_met_cluster = false;
   for (int thread = 0; thread < thread_count; ++thread) {
     own_copies[thread].pieces.clear();
     own_copies[thread].open_group = 0;
@@ -158,6 +168,30 @@ void start_box_copy(void* target, const void* opaque, int matrix, int first_row,
                                          left < PIECE_BYTES ? left : PIECE_BYTES));
   }
   barrier.bytes_in_flight += map.box_rows * map.box_bytes;
+}
+
+void forget_messages() { sent.clear(); }
+
+void send_to_last_block(unsigned blocks, void* target, const float* four, const void* barrier) {
+  const unsigned last = position.block.x / blocks * blocks + blocks - 1;
+  if (!has_met_cluster) fail("sends to a block that may not have started");
+  check_multiple("a grid of clusters", position.grid_size.x, blocks);
+  check_multiple("the target of send_to_last", shared_offset(target), PIECE_BYTES);
+  if (last == position.block.x) fail("sends to its own block");
+  sent.push_back({last, shared_offset(target), shared_offset(barrier), {}});
+  memcpy(sent.back().four, four, PIECE_BYTES);
+}
+
+void meet_cluster() {
+  has_met_cluster = true;
+  if (sent.empty() || sent[0].block != position.block.x) return;
+  delivered = std::exchange(sent, {});
+  for (const Message& message : delivered) {
+    Mbarrier& barrier = find_mbarrier(shared_pointer(message.barrier, 8));
+    void* target = memset(shared_pointer(message.target, PIECE_BYTES), POISON, PIECE_BYTES);
+    barrier.pieces.push_back({target, message.four, PIECE_BYTES, PIECE_BYTES, 0});
+    barrier.bytes_in_flight += PIECE_BYTES;
+  }
 }
 
 void init_mbarrier(const void* address, int arrivals) {

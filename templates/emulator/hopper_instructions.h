@@ -42,6 +42,18 @@ inline void copy_box(void* target, const TensorMap* map, int matrix, int row, in
   mirgen_emulator::start_box_copy(target, map, matrix, row, byte, barrier);
 }
 
+template <int BLOCKS>
+struct MirgenCluster {
+  static void share_barriers() {}
+  static void sync(int line = __builtin_LINE()) { mirgen_emulator::wait_for_cluster(line); }
+  static void send_to_last(float* target, const float* four, unsigned long long* barrier) {
+    mirgen_emulator::send_to_last_block(BLOCKS, target, four, barrier);
+  }
+  static void receive(unsigned long long* barrier, int line = __builtin_LINE()) {
+    mirgen_emulator::wait_for_phase(barrier, 0, line);
+  }
+};
+
 #define MIRGEN_WGMMA(type)                                                                 \
   template <int COUNT>                                                                     \
   void wgmma_##type(float (&sums)[COUNT], const unsigned (&a)[4], unsigned long long b) {  \

@@ -41,6 +41,8 @@ void act_as_warp(const char* operation, const void* operands, WarpAction act);
 
 // copies.cpp
 void forget_copies(int thread_count);
+void forget_messages();
+void meet_cluster();
 bool poll_phase(const void* barrier, unsigned parity);
 void describe_mbarrier(const void* barrier, char* text, Size size);
 

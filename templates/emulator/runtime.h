@@ -21,6 +21,7 @@ void read_parameter(int index, void* value, Size size);
 unsigned char* dynamic_shared_memory();
 unsigned shared_offset(const void* pointer);
 void wait_for_block(int line);
+void wait_for_cluster(int line);
 void wait_for_team(int id, int count, int line);
 
 // Waits until every lane of `mask` has deposited `size` bytes for the same `operation`, then fills
@@ -39,6 +40,7 @@ void finish_copy_groups(int pending);
 void start_bulk_copy(void* target, const void* source, int bytes, const void* barrier);
 void start_box_copy(void* target, const void* map, int matrix, int row, int byte,
                     const void* barrier);
+void send_to_last_block(unsigned blocks, void* target, const float* four, const void* barrier);
 void init_mbarrier(const void* barrier, int arrivals);
 void arrive(const void* barrier, int expected_bytes);
 void arrive_after_copies(const void* barrier);

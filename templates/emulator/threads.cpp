@@ -21,7 +21,7 @@ constexpr int NAMED_BARRIERS = 16;
 constexpr Size STACK_BYTES = 640 << 10;  // a GPU thread has at most 512 KiB of local memory
 constexpr Size GUARD_BYTES = 64 << 10;
 
-enum class State { ready, at_exchange, at_barrier, at_team, at_phase, exited };
+enum class State { ready, at_exchange, at_barrier, at_cluster, at_team, at_phase, exited };
 
 struct Exchange {
   const char* operation;
@@ -104,6 +104,8 @@ Description describe(const Thread& thread) {
   auto& text = result.text;
   if (thread.state == State::at_barrier) {
     snprintf(text, sizeof text, "waits at the __syncthreads on line %d", thread.barrier_line);
+  } else if (thread.state == State::at_cluster) {
+    snprintf(text, sizeof text, "waits for its cluster on line %d", thread.barrier_line);
   } else if (thread.state == State::at_exchange) {
     snprintf(text, sizeof text, "waits at %s with mask 0x%08x", thread.exchange.operation,
              thread.exchange.mask);
@@ -216,7 +218,7 @@ struct Warp {
   }
 };
 
-// Returns false when every thread has exited or waits at a __syncthreads.
+// Returns false when every thread has exited or waits for its whole block or cluster.
 bool wake_waiters() {
   bool any_ready = false;
   Thread* waiter = nullptr;
@@ -238,12 +240,18 @@ bool complete_barrier() {
   Thread* waiter = threads;
   while (waiter < end && waiter->state == State::exited) ++waiter;
   if (waiter == end) return false;
+  const State barrier = waiter->state;
   for (Thread* thread = threads; thread < end; ++thread) {
-    if (thread->state == State::exited || thread->barrier_line != waiter->barrier_line) {
+    // A cluster's barrier does without the threads that have exited.
+    if (thread->state == State::exited && barrier == State::at_cluster) continue;
+    if (thread->state != barrier || thread->barrier_line != waiter->barrier_line) {
       fail_to_meet(*waiter, *thread);
     }
   }
-  for (Thread* thread = threads; thread < end; ++thread) thread->state = State::ready;
+  if (barrier == State::at_cluster) meet_cluster();
+  for (Thread* thread = threads; thread < end; ++thread) {
+    if (thread->state == barrier) thread->state = State::ready;
+  }
   return true;
 }
 
@@ -277,6 +285,7 @@ uint3 unflatten(Size index, uint3 size) {
 void run_grid() {
   position = {{}, {}, launch->block, launch->grid};
   map_memory(*launch);
+  forget_messages();
   thread_count = volume(launch->block);
   for (int i = 0; i < thread_count; ++i) {
     threads[i].index = unflatten(i, launch->block);
@@ -310,6 +319,11 @@ void read_parameter(int index, void* value, Size size) {
 void wait_for_block(int line) {
   running->barrier_line = line;
   suspend(State::at_barrier);
+}
+
+void wait_for_cluster(int line) {
+  running->barrier_line = line;
+  suspend(State::at_cluster);
 }
 
 int running_thread() { return running - threads; }
