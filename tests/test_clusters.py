@@ -126,6 +126,11 @@ def test_two_products_with_tiles_of_their_own(backend, force):
         assert_product(y, product(*side))
 
 
+def hopper_schedule(plan, rows):
+    usable = (one for one in plan.kernels if one.hopper)
+    return next(one for one in usable if evaluate(one.limit, {"tokens": rows}) >= 0).schedule
+
+
 @pytest.mark.backends("reference")
 @pytest.mark.parametrize(
     ("columns", "length", "rows", "is_shared"),
@@ -138,9 +143,7 @@ def test_two_products_with_tiles_of_their_own(backend, force):
 )
 def test_only_few_long_tiles_are_shared(backend, columns, length, rows, is_shared):
     plan = plan_of(linear, np.empty((rows, length), bf16), np.empty((columns, length), bf16))
-    usable = (one for one in plan.kernels if one.hopper)
-    kernel = next(one for one in usable if evaluate(one.limit, {"tokens": rows}) >= 0)
-    assert ("cluster" in kernel.schedule) == is_shared
+    assert ("cluster" in hopper_schedule(plan, rows)) == is_shared
 
 
 @on_gpu
@@ -148,6 +151,7 @@ def test_a_chain_of_them_gives_what_it_gives_with_a_wait_after_each(backend):
     cuda, size = backend.cupy.cuda, 2048
     weight, start = mg.pack(backend.put(random_weight("nvfp4", size, size))), normal(5, size)
     x, y = backend.put(start), backend.put(start)
+    assert "cluster" in hopper_schedule(plan_of(linear, x, weight), len(start))
 
     def chain(between=lambda: None):
         for source, target in [(x, y), (y, x)] * 10:

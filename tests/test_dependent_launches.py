@@ -9,7 +9,7 @@ import mirgen as mg
 from mirgen import ops
 from mirgen.cli.selection import launchers_in
 from mirgen.layers import MoE
-from mirgen.specs.moe import moe
+from mirgen.specs.moe import moe, moe_gated
 from mirgen.specs.products import grouped_matmul
 
 HIDDEN, EXPERTS, ROUNDS = 256, 8, 40
@@ -208,9 +208,21 @@ def test_a_layer_whose_routing_changes_with_every_call(backend, count, experts):
         assert_same(outcome(lambda: graph.launch(stream)), expected)
 
 
+def test_only_rows_in_group_order_times_packed_weights_make_a_guess():
+    def guesses(operator, *args, **kwargs):
+        kernels = plan_of(operator, *args, **kwargs).kernels
+        return {"GUESSES = true" in one.source for one in kernels if one.hopper}
+
+    stored = random_weight("mxfp4", 2, 64, 64)
+    packed = mg.pack(stored)
+    assert guesses(grouped_matmul, X, packed, None, SIZES, SIZES, SIZES) == {True}
+    assert guesses(grouped_matmul, X, stored, None, SIZES, SIZES, SIZES) == {False}
+    assert guesses(moe_gated, X, packed, packed, SIZES, SIZES, SIZES, top_k=1) == {False}
+
+
 @mg.operator(groups=mg.Tensor(mg.i32, 3, mg.Dim("count")), delay=mg.Tensor(mg.f32, 2**18))
 def slowly_copied(groups, delay):
-    return groups + mg.sum(delay).to(mg.i32)
+    return (groups + mg.sum(delay).to(mg.i32)).to(mg.i32)
 
 
 @on_gpu

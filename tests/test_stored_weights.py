@@ -90,10 +90,12 @@ def check_grouped(backend, kind, columns, length, dtype=bf16):
             assert_product(y, exact, dtype)
 
 
+@pytest.mark.sanitize
 def test_views_of_scales(backend):
     check_dense(backend, "nvfp4", N, K)
 
 
+@pytest.mark.sanitize
 def test_views_of_the_scales_of_a_bank(backend):
     check_grouped(backend, "mxfp4", N, K)
 

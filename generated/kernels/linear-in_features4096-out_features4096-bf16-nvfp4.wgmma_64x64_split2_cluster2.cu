@@ -1057,6 +1057,7 @@ __device__ inline bool add_across_cluster(u8* stages, u64* received,
   constexpr int QUADS = SLOTS * TOKENS / 8;
   auto* inbox = reinterpret_cast<float (*)[QUADS][MATH_THREADS][4]>(stages);
   const auto own = [&](int quad) { return &sums[quad / (TOKENS / 8)][quad % (TOKENS / 8) * 4]; };
+  // A thread has used all that it read from the ring by now, so this need not wait for memory.
   Cluster::sync();
   if (first_stage() < CLUSTER - 1) {
     UNROLL for (int quad = 0; quad < QUADS; ++quad) {

@@ -767,20 +767,25 @@ struct ScaleCopier {
   static constexpr int LANES = THREADS > 128 ? THREADS / 64 : WORDS > 2 ? 4 : 2;
   static constexpr int PER_PANEL = 64 * LANES / THREADS;
   const u8* rows[PANELS][PER_PANEL];
-  // False if this thread has to move bytes itself.
-  bool in_words = true;
+  // The columns that this thread may fetch in words. It has to move the bytes of others itself.
+  int word_columns = 0x7FFFFFFF;
 
+  __device__ bool in_words(int first) const { return first + 4 * WORDS <= word_columns; }
   __device__ static int row(int i) { return threadIdx.x % THREADS / LANES + i * THREADS / LANES; }
   // The bytes before a row's first scale in its first word.
   __device__ static int lead(const u8* row) { return RAGGED ? u64(row) % 4 : 0; }
 
-  // `locate` gives the address of a row of this panel, among `scales`.
+  // `locate` gives the address of a row of this panel. No word may start before `scales`, or end
+  // after the row at `highest`: compute-sanitizer counts even the bytes that are not live.
   template <class Locate>
-  __device__ void open(int panel, const u8* scales, const ScaleLayout& layout, Locate locate) {
+  __device__ void open(int panel, const u8* scales, const u8* highest, const ScaleLayout& layout,
+                       Locate locate) {
     UNROLL for (int i = 0; i < PER_PANEL; ++i) {
       const u8* own = rows[panel][i] = locate(row(i));
       const bool may_lead = RAGGED && !layout.tiles_per_row && own - lead(own) >= scales;
-      in_words &= layout.column_step() == 1 && (u64(own) % 4 == 0 || may_lead);
+      const bool overruns = RAGGED && own + (0 - u32(u64(own + COLUMNS))) % 4 > highest;
+      if (overruns && !layout.tiles_per_row) word_columns = min(word_columns, COLUMNS);
+      if (layout.column_step() != 1 || (u64(own) % 4 && !may_lead)) word_columns = 0;
     }
   }
   // From column `first` on. Past the last there are zeros.
@@ -986,10 +991,12 @@ struct StageScales : Stage<Pass>::Scales {
     if constexpr (Pass::Unit::STORED_SCALES) {
       UNROLL for (int slot = 0; slot < OWN; ++slot) {
         const MatrixScales<Pass> own(args, tile, slot);
+        const u8 *top = own.row(0), *bottom = own.row(own.last_row);
+        const u8* highest = top > bottom ? top : bottom;
         UNROLL for (int panel = slot; panel < PANELS; panel += OWN) {
           const int first = Stage<Pass>::source(args, tile, panel) * 64;
           const auto row_at = [&](int row) { return own.row(first + row); };
-          this->open(panel, Pass::scales(args, slot), own.layout, row_at);
+          this->open(panel, Pass::scales(args, slot), highest, own.layout, row_at);
         }
       }
     }
@@ -997,7 +1004,7 @@ struct StageScales : Stage<Pass>::Scales {
   __device__ void fill(const Arguments& args, Stage<Pass> stage, int number) const {
     if constexpr (Pass::Unit::STORED_SCALES) {
       const int first = number * stage.SPAN;
-      if (this->in_words) {
+      if (this->in_words(first)) {
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
           this->copy(panel, Pass::layout(args, panel % OWN), stage.scales(panel), first);
         }
@@ -1280,7 +1287,7 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
     if (TOKENS == 8 && number < CLUSTER) locate();
     if constexpr (Pass::GATHERS) rows.copy(ring.start(), number * STAGE_UNITS);
     scales.fill(args, {ring.start()}, number);
-    if (!scales.in_words) {
+    if (!scales.in_words(number * Stage<Pass>::SPAN)) {
       // Only an ordinary arrival publishes ordinary stores.
       commit_copies();
       wait_for_copies<0>();
