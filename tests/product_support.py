@@ -7,6 +7,7 @@ import pytest
 from support import bf16, f16, f32, normal
 
 import mirgen as mg
+from mirgen.language.dims import evaluate
 from mirgen.runtime.driver import gpu
 from mirgen.runtime.execution import Emulator
 
@@ -102,6 +103,11 @@ def plan_of(operator, *args, **kwargs):
     given = operator._signature.bind(*args, **kwargs)
     given.apply_defaults()
     return operator._launcher._plan(tuple(given.arguments.values()), None, None).variant.plan
+
+
+def chosen(plan, capability, step=0, **sizes):
+    kernels = [one for one in plan.kernels if one.step == step and one.runs_on(capability)]
+    return next(one for one in kernels if evaluate(one.limit, sizes) >= 0)
 
 
 def schedules_of(backend, operator, *args, sample=False, **kwargs):

@@ -6,6 +6,7 @@ from product_support import (
     N,
     arranged,
     assert_product,
+    chosen,
     on_gpu,
     plan_of,
     product,
@@ -16,7 +17,6 @@ from support import assert_same, bf16, f32, normal
 
 import mirgen as mg
 from mirgen.codegen import product_kernel
-from mirgen.language.dims import evaluate
 from mirgen.runtime.driver import gpu
 from mirgen.schedule.products import CLUSTER_SHAPES, Rule, choose_products, fit
 from mirgen.specs.products import linear
@@ -126,11 +126,6 @@ def test_two_products_with_tiles_of_their_own(backend, force):
         assert_product(y, product(*side))
 
 
-def hopper_schedule(plan, rows):
-    usable = (one for one in plan.kernels if one.hopper)
-    return next(one for one in usable if evaluate(one.limit, {"tokens": rows}) >= 0).schedule
-
-
 @pytest.mark.backends("reference")
 @pytest.mark.parametrize(
     ("columns", "length", "rows", "is_shared"),
@@ -143,7 +138,7 @@ def hopper_schedule(plan, rows):
 )
 def test_only_few_long_tiles_are_shared(backend, columns, length, rows, is_shared):
     plan = plan_of(linear, np.empty((rows, length), bf16), np.empty((columns, length), bf16))
-    assert ("cluster" in hopper_schedule(plan, rows)) == is_shared
+    assert ("cluster" in chosen(plan, 90, tokens=rows).schedule) == is_shared
 
 
 @on_gpu
@@ -151,7 +146,7 @@ def test_a_chain_of_them_gives_what_it_gives_with_a_wait_after_each(backend):
     cuda, size = backend.cupy.cuda, 2048
     weight, start = mg.pack(backend.put(random_weight("nvfp4", size, size))), normal(5, size)
     x, y = backend.put(start), backend.put(start)
-    assert "cluster" in hopper_schedule(plan_of(linear, x, weight), len(start))
+    assert "cluster" in chosen(plan_of(linear, x, weight), 90, tokens=len(start)).schedule
 
     def chain(between=lambda: None):
         for source, target in [(x, y), (y, x)] * 10:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from product_support import chosen
 from serving_support import output_of, start_python
 from spec_texts import import_package, write_spec
 
@@ -32,11 +33,6 @@ def plan_of(words):
     """Of a new Variant, since the stock ones keep their first plan."""
     variant = pick_variant(words.split())[1]
     return Variant(variant.declaration, variant.settings).plan
-
-
-def chosen(plan, capability, step=0, **sizes):
-    kernels = [one for one in plan.kernels if one.step == step and one.runs_on(capability)]
-    return next(one for one in kernels if evaluate(one.limit, sizes) >= 0)
 
 
 def write_tuning(path, variants):

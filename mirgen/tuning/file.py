@@ -191,8 +191,7 @@ def _choice_data(choice: Choice) -> Any:
     return [
         {"rows": (span.first, span.last)}
         | ({"groups": span.groups} if span.groups else {})
-        | {name: getattr(span.request, name) for name in _REQUEST_FIELDS}
-        | ({"cluster": span.request.cluster} if span.request.cluster > 1 else {})
+        | attrs.asdict(span.request, filter=lambda field, value: value != field.default)
         for span in choice
     ]
 
