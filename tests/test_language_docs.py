@@ -6,13 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from product_support import plan_of
 from spec_texts import load_operators
 
 import mirgen as mg
 from mirgen.checking.cases import check_variant, variants_to_check
 from mirgen.checking.devices import EMULATOR, Gpu
 from mirgen.codegen.library import helper_names
+from mirgen.runtime.execution import Emulator
+from mirgen.runtime.nvrtc import compile_cubin
+from mirgen.runtime.targets import Target
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ["custom_kernel/greedy.py", "pipeline/dynamic_nvfp4.py", "custom_epilogue.py"]
@@ -84,6 +89,37 @@ def test_the_products_page_agrees_with_its_references(backend, tmp_path):
 def test_a_new_helper_takes_no_name_that_a_users_template_may_have():
     unprefixed = (Path(__file__).parent / "data/helper_names.txt").read_text().split()
     assert {name for name in helper_names() if not name.startswith("Mirgen")} <= set(unprefixed)
+
+
+OWN_NAMES = """
+__device__ inline bool elect_one() { return threadIdx.x == 0; }
+__device__ inline unsigned cvt_e4m3x4(const float* values) { return values[0]; }
+{{ signature }} {
+  const float three = 3;
+  if (elect_one()) out[0] = evict_first * cvt_e4m3x4(&three) + e4m3::LARGEST;
+}
+"""
+
+
+@pytest.mark.backends("emulator", "emulator900")
+def test_a_template_keeps_the_names_that_later_helpers_took(backend, tmp_path):
+    (tmp_path / "own.cu.j2").write_text(OWN_NAMES)
+
+    @mg.kernel(
+        template=str(tmp_path / "own.cu.j2"),
+        grid=1,
+        block=32,
+        returns=mg.Tensor(mg.f32, 1),
+        x=mg.Tensor(mg.f32, 1),
+        evict_first=mg.Scalar(mg.f32),
+    )
+    def own(x, evict_first):
+        return x
+
+    x = np.zeros(1, np.float32)
+    assert backend.run(own, x, 2.0).tolist() == [2 * 3 + 448]
+    [kernel] = plan_of(own, x, 2.0).kernels
+    assert kernel.entry in compile_cubin(kernel.source, Target(Emulator.arch // 10)).resources
 
 
 def test_promised_helpers_exist():

@@ -15,7 +15,7 @@ from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
 
 from mirgen.codegen.fields import Fields, address_field, stride_field, strided_axes
-from mirgen.codegen.library import TEMPLATES, helper_names
+from mirgen.codegen.library import TEMPLATES, helper_names, words_of
 from mirgen.codegen.plan import Field, Kernel
 from mirgen.codegen.rendering import new_environment, render, render_cuda
 from mirgen.codegen.text import CPP_KEYWORDS, identifier, stored_type
@@ -28,6 +28,22 @@ from mirgen.language.types import DType
 
 _MARK = re.compile("\0(\\d+)\0")
 _TEMPLATE_NAMES = frozenset({"signature", "block", "self", "loop", "true", "false", "none"})
+# Helpers that came after templates were free to use their names. Later ones start with "Mirgen".
+_AUTHORS_NAMES = frozenset(
+    [
+        "ScaleCopier",
+        "acquire_finished_writes",
+        "copy_word_async",
+        "cvt_e4m3x4",
+        "e2m1_as_e4m3",
+        "elect_one",
+        "evict_first",
+        "fma_f16x2",
+        "permute_bytes",
+        "prefetch_box",
+        "prefetch_bulk",
+    ]
+)
 _PARTS: dict[str, Addressing] = {"data": "dense", "scales": "scales", "global_scale": "factor"}
 
 
@@ -96,7 +112,7 @@ def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
         grid=spell(term_of(template.grid)),
         block=template.block,
         shared_bytes=spell(term_of(template.shared_bytes)),
-        body=body,
+        body=_clear_of_helpers(body),
     )
     outputs = tuple(buffer.name for buffer in launch.outputs.values())
     return Kernel(
@@ -113,9 +129,15 @@ def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
     )
 
 
+def _clear_of_helpers(body: str) -> str:
+    """A macro renames the author's own, since other helpers and the emulator still need ours."""
+    clashes = sorted(words_of(body) & _AUTHORS_NAMES)
+    return "".join(f"#define {name} Mirgen_own_{name}\n" for name in clashes) + body
+
+
 def _check_names(launch: TemplateLaunch, parameters: list[str]) -> None:
     """The author writes these names, so they cannot be changed to suit C++ or Jinja."""
-    taken = CPP_KEYWORDS | helper_names()
+    taken = CPP_KEYWORDS | (helper_names() - _AUTHORS_NAMES)
     clashes = [
         name
         for name in parameters
