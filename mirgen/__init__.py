@@ -43,6 +43,7 @@ from mirgen.language.types import (
     DType,
     Format,
     bf16,
+    boolean,
     e2m1,
     e4m3,
     e8m0,
@@ -62,6 +63,9 @@ from mirgen.language.values import Value
 from mirgen.runtime.launcher import workspace_bytes
 from mirgen.runtime.quantized import QuantizedTensor
 
+bool = boolean
+
+# Without `bool`, with which `from mirgen import *` would hide Python's own.
 __all__ = [
     "Choice",
     "DType",

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -46,6 +48,20 @@ class Operator:
         declaration = self._launcher.declaration
         return f"<mirgen {declaration.kind} {declaration.name}{self._signature}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name where a module holds it, as a function is, and else as its declaration."""
+        module = sys.modules.get(self.__module__)
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if value is self:
+                return _imported, (self.__module__, name)
+        return Operator, (self._launcher.declaration,)
+
+    def __copy__(self) -> Operator:
+        return self
+
+    def __deepcopy__(self, _: object) -> Operator:
+        return self
+
     def __call__(
         self,
         /,
@@ -75,6 +91,10 @@ class Operator:
             raise MirgenError(f"{self._launcher.declaration.name}: {error}") from None
         defaults = enumerate(self._signature.parameters, positional + len(keywords))
         return tuple(given.get(name, place) for place, name in defaults)
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
 def _declare(

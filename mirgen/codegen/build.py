@@ -12,7 +12,7 @@ from mirgen.codegen.template_kernel import write_template_kernel
 from mirgen.language.dims import term_of
 from mirgen.language.graph import Buffer, Node, Program, RowLaunch, Store, TemplateLaunch
 from mirgen.language.requests import Schedule
-from mirgen.language.types import boolean, u8
+from mirgen.language.types import comparison, u8
 
 
 @attrs.frozen
@@ -98,7 +98,7 @@ def _defer_stores(
     second: list[Store] = []
 
     def hold(node: Node, name: str) -> Node:
-        dtype = u8 if node.dtype is boolean else node.dtype
+        dtype = u8 if node.dtype is comparison else node.dtype
         buffer = Buffer(f"{name}.{len(buffers)}", dtype, node.shape, "temporary")
         buffers.append(buffer)
         first.append(Store(buffer, node))

@@ -72,6 +72,8 @@ def elementwise(node: Node, operands: list[str]) -> Formula:
 
 def _cast(node: Node) -> str:
     source, target = node.inputs[0].dtype, node.dtype
+    if target.kind == "bool":
+        return "{}" if source.kind == "bool" else "bool({})"
     if target.kind == "float":
         value = "{}" if source.kind == "float" else "float({})"
         return value if target is f32 else f"{target}::round({value})"

@@ -156,7 +156,9 @@ class Lowering:
         return vector
 
     def index_vector(self, local: Local, vector: Local) -> None:
-        local.definition = Formula(f"{vector}[{ELEMENT_NUMBER if local.width > 1 else 0}]")
+        element = f"{vector}[{ELEMENT_NUMBER if local.width > 1 else 0}]"
+        # Any byte but 0 is true.
+        local.definition = Formula(f"bool({element})" if local.type == "bool" else element)
         local.named, local.hint, local.is_alias = False, f"{local.hint}_values", True
 
     def _load(self, node: Node, position: Position, local: Local) -> None:

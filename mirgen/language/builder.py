@@ -12,12 +12,14 @@ import attrs
 from mirgen.language.declaration import Declaration
 from mirgen.language.dims import Extent, Shape, Size, Term, run_time_axes, show_shape, static_size
 from mirgen.language.graph import (
+    MOVES,
     Buffer,
     Grouping,
     Node,
     RowLaunch,
     Store,
     TemplateLaunch,
+    Truth,
     reachable,
 )
 from mirgen.language.locations import location_of, mistake, spec_frame
@@ -26,6 +28,12 @@ from mirgen.language.types import DType
 MAX_NODES = 50_000
 # Kernels index the static part of a value with 32 bits.
 MAX_STATIC_SIZE = 2**30
+
+# The operations that give bools for bools in NumPy, with the inputs that must be such.
+_KEEP_TRUTH = {"where": slice(1, None), "gather": slice(1)} | dict.fromkeys(
+    [*MOVES, "concat", "max", "minimum", "maximum", "abs", "add", "multiply", "and", "or", "xor"],
+    slice(None),
+)
 
 active: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
@@ -117,7 +125,14 @@ def current() -> Builder:
     return builder
 
 
-def add(op: str, inputs: Sequence[Node], shape: Shape, dtype: DType, detail: Any = None) -> Node:
+def add(
+    op: str,
+    inputs: Sequence[Node],
+    shape: Shape,
+    dtype: DType,
+    detail: Any = None,
+    truth: Truth = None,
+) -> Node:
     builder = current()
     nodes = builder.nodes
     if len(nodes) >= MAX_NODES:
@@ -129,13 +144,21 @@ def add(op: str, inputs: Sequence[Node], shape: Shape, dtype: DType, detail: Any
     frame = spec_frame()
     if frame is not None:
         builder.frames[frame] = None
-    node = Node(len(nodes), op, tuple(inputs), shape, dtype, detail, location_of(frame))
+    truth = "truth" if dtype.kind == "bool" else truth or _inherited_truth(op, inputs)
+    node = Node(len(nodes), op, tuple(inputs), shape, dtype, detail, location_of(frame), truth)
     nodes.append(node)
     return node
 
 
+def _inherited_truth(op: str, inputs: Sequence[Node]) -> Truth:
+    truths = {node.truth for node in inputs[_KEEP_TRUTH[op]]} if op in _KEEP_TRUTH else {None}
+    if None in truths:
+        return None
+    return "count" if op == "add" or "count" in truths else "truth"
+
+
 def load(buffer: Buffer) -> Node:
-    return add("load", (), buffer.shape, buffer.dtype, buffer)
+    return add("load", (), buffer.shape, buffer.dtype, buffer, buffer.truth)
 
 
 def reshape(node: Node, shape: Shape) -> Node:
@@ -184,7 +207,7 @@ def broadcast(node: Node, shape: Shape) -> Node:
     if node.shape == shape:
         return node
     if node.op in ("constant", "scalar", "size"):
-        return add(node.op, (), shape, node.dtype, node.detail)
+        return add(node.op, (), shape, node.dtype, node.detail, node.truth)
     padded = (1,) * (len(shape) - len(node.shape)) + node.shape
     if len(padded) > len(shape) or any(
         own not in (1, size) for own, size in zip(padded, shape, strict=True)

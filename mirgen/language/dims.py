@@ -6,9 +6,10 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
+from numbers import Real
 from typing import Any, TypeAlias
 
-from mirgen.language.locations import mistake
+from mirgen.language.locations import is_called_by_spec, mistake
 from mirgen.language.names import check_name
 
 # A formula over dims as plain data: a number, a dim's name, or (operator, left, right).
@@ -37,6 +38,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 # What each dim stands for in the body that is being traced.
 scope: ContextVar[Mapping[str, Size] | None] = ContextVar("scope", default=None)
+# While a body is traced: what makes the value of a comparison, from its name and operands.
+comparing: ContextVar[Callable[[str, Any, Any], Any] | None] = ContextVar("comparing", default=None)
 
 
 class NamedSize(int):
@@ -60,6 +63,39 @@ def _on_the_number(operation: Callable[[int, Any], Any]) -> Callable[[Extent, An
     return method
 
 
+def _ordering(op: str, swapped: bool = False) -> Callable[[Extent, Any], Any]:
+    def method(self: Extent, other: Any) -> Any:
+        if not isinstance(other, Real | Extent):
+            return NotImplemented
+        left, right = map(resolve, (other, self) if swapped else (self, other))
+        if (compare := comparing.get()) and any(isinstance(one, Extent) for one in (left, right)):
+            return compare(op, left, right)
+        left, right = (int(one) if isinstance(one, Extent) else one for one in (left, right))
+        return left < right if op == "less" else left <= right
+
+    return method
+
+
+def _equality(op: str) -> Callable[[Extent, Any], Any]:
+    """The compiler asks whether two sizes are always equal, and a spec whether they are now."""
+
+    def method(self: Extent, other: Any) -> Any:
+        if not isinstance(other, Extent | int | Real):
+            return NotImplemented
+        left, right = resolve(self), resolve(other)
+        same = getattr(left, "term", left) == getattr(right, "term", right)
+        if same or not (isinstance(left, Extent) or isinstance(right, Extent)):
+            return same == (op == "equal")
+        compare = comparing.get()
+        # No dim is negative, so a helper can still test a size for -1.
+        is_dim = isinstance(getattr(left, "term", None), str)
+        if compare and not (is_dim and getattr(right, "term", right) == -1) and is_called_by_spec():
+            return compare(op, left, right)
+        return op != "equal"
+
+    return method
+
+
 class Extent:
     """A size that is not a number: a formula over declared `dims`, or a run-time size."""
 
@@ -72,11 +108,6 @@ class Extent:
 
     def __hash__(self) -> int:
         return hash(self.term)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, int | Extent):
-            return NotImplemented
-        return term_of(resolve(self)) == term_of(resolve(other))
 
     def __index__(self) -> int:
         size = resolve(self)
@@ -133,8 +164,42 @@ class Extent:
     __truediv__ = _on_the_number(operator.truediv)
     __rtruediv__ = _on_the_number(lambda size, other: other / size)
     __pow__ = _on_the_number(operator.pow)
-    __lt__, __le__ = _on_the_number(operator.lt), _on_the_number(operator.le)
-    __gt__, __ge__ = _on_the_number(operator.gt), _on_the_number(operator.ge)
+
+    # Of a run-time size, these give a value, on which Python cannot branch.
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __lt__, __gt__ = _ordering("less"), _ordering("less", swapped=True)
+    __le__, __ge__ = _ordering("less_equal"), _ordering("less_equal", swapped=True)
+
+
+class ShownShape(tuple[Any, ...]):
+    """A shape as a spec sees it. Ranks and static sizes settle a comparison wherever they can."""
+
+    __slots__ = ()
+    __hash__ = tuple.__hash__
+
+    def __getitem__(self, key: Any) -> Any:
+        part = super().__getitem__(key)
+        return ShownShape(part) if isinstance(key, slice) else part
+
+    def __eq__(self, other: object) -> bool:
+        return _same_shape(self, other, is_called_by_spec())
+
+    def __ne__(self, other: object) -> bool:
+        return not _same_shape(self, other, is_called_by_spec())
+
+
+def _same_shape(shape: Shape, other: object, must_know: bool) -> bool:
+    if not isinstance(other, tuple) or len(shape) != len(other):
+        return False
+    pairs = zip(shape, map(resolve, other), strict=True)
+    unlike = [pair for pair in pairs if pair[0] != pair[1]]
+    if must_know and unlike and all(run_time_axes(pair) for pair in unlike):
+        raise mistake(
+            "whether {} is {} is not known until the call, so Python cannot branch on it".format(
+                *unlike[0]
+            )
+        )
+    return not unlike
 
 
 class Dim(Extent):

@@ -8,16 +8,17 @@ from mirgen.language import builder, elementwise
 from mirgen.language.dims import Extent, Size, least, resolve, show_shape
 from mirgen.language.locations import mistake
 from mirgen.language.parameters import is_int
-from mirgen.language.types import boolean, f32, i64
+from mirgen.language.types import f32, i64
 from mirgen.language.values import Operand, Value, apply, floating, node_of
 
 
 def _reduce(op: str, x: Operand, axis: int) -> Value:
-    node = node_of(x)
-    node = elementwise.cast(node, i64) if node.dtype is boolean else node
+    given = node_of(x)
+    dtype = f32 if given.dtype.kind == "float" else i64
+    node = elementwise.widen(given, dtype)
     axis = builder.static_axis(node.shape, axis, "reduce")
     shape = builder.replace_axis(node.shape, axis, 1)
-    return Value(builder.add(op, [node], shape, f32 if node.dtype.kind == "float" else i64, axis))
+    return Value(elementwise.keep_bool(builder.add(op, [node], shape, dtype, axis), [given]))
 
 
 def sum(x: Value, axis: int = -1) -> Value:
@@ -40,14 +41,15 @@ def mean(x: Value, axis: int = -1) -> Value:
 
 def concat(values: Sequence[Value], axis: int = -1) -> Value:
     """Joins values along a static axis. Their other axes must agree."""
-    nodes, dtype = elementwise.unify([node_of(value) for value in _listed(values)])
+    given = [node_of(value) for value in _listed(values)]
+    nodes, dtype = elementwise.unify(given)
     shapes = [node.shape for node in nodes]
     place = builtins.max(builder.static_axis(shape, axis, "concat") for shape in shapes)
     if len({(len(shape), builder.replace_axis(shape, axis, 1)) for shape in shapes}) > 1:
         raise mistake(f"cannot concat shapes {' and '.join(map(show_shape, shapes))}")
     length = builtins.sum(int(shape[place]) for shape in shapes)
     shape = builder.replace_axis(shapes[0], place, length)
-    return Value(builder.add("concat", nodes, shape, dtype, place))
+    return Value(elementwise.keep_bool(builder.add("concat", nodes, shape, dtype, place), given))
 
 
 def stack(values: Sequence[Value], axis: int = -1) -> Value:

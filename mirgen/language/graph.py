@@ -38,6 +38,8 @@ from mirgen.language.types import DType, Format, e8m0
 #   packed   part of a packed weight, which only a product reads
 Addressing: TypeAlias = Literal["dense", "ids", "factor", "scales", "tiled", "packed"]
 Role: TypeAlias = Literal["input", "mutable", "output", "temporary"]
+# Where NumPy would have bools: "truth" for values that are 0 or 1, and "count" for sums of those.
+Truth: TypeAlias = Literal["truth", "count"] | None
 
 REDUCTIONS = frozenset({"sum", "max"})
 MOVES = frozenset({"reshape", "view"})
@@ -65,6 +67,8 @@ class Buffer:
     zeroed: bool = False
     # For a global scale that the caller must leave out: why.
     refusal: str = ""
+    # For a pipeline's intermediate result: that of the value stored.
+    truth: Truth = None
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -78,6 +82,7 @@ class Node:
     dtype: DType
     detail: Any
     location: Location
+    truth: Truth = None
 
 
 @attrs.frozen

@@ -43,6 +43,11 @@ def _is_ours(frame: FrameType) -> bool:
     return passing and not module.startswith("mirgen.specs")
 
 
+def is_called_by_spec() -> bool:
+    """Whether the function that asks was called by the user's own code."""
+    return not _is_ours(sys._getframe(2))
+
+
 def spec_frame() -> FrameType | None:
     """The innermost frame of the user's code, short of whoever started the trace."""
     boundary = tracer.get()

@@ -10,7 +10,7 @@ import attrs
 
 from mirgen.language import builder, elementwise, indexing
 from mirgen.language import functions as fn
-from mirgen.language.dims import Extent, Shape, show_shape
+from mirgen.language.dims import Extent, Shape, ShownShape, show_shape
 from mirgen.language.graph import Node, divides_exactly
 from mirgen.language.groups import Groups, ScalePlaces
 from mirgen.language.locations import mistake
@@ -62,7 +62,7 @@ class Quantized(Value):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return self._parts.shape
+        return ShownShape(self._parts.shape)
 
     @property
     def dtype(self) -> Any:

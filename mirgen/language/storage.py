@@ -24,7 +24,7 @@ from mirgen.language.names import check_name
 from mirgen.language.parameters import Tensor
 from mirgen.language.quantization import Parts, Quantized, check_format
 from mirgen.language.scattering import Scattered
-from mirgen.language.types import DType, Format, boolean, f32, u8
+from mirgen.language.types import DType, Format, comparison, f32, u8
 from mirgen.language.values import Value, node_of
 
 # A named tuple has these already.
@@ -139,8 +139,9 @@ def keep_early(node: Node, name: str) -> Node:
 
 
 def _keep_scattered(value: Scattered, name: str, role: Role) -> Buffer:
-    rows = elementwise.cast(value._rows, u8) if value.dtype is boolean else value._rows
+    rows = _storable(value._rows)
     buffer = new_buffer(name, rows.dtype, value.shape, role)
+    buffer.truth = rows.truth
     buffer.partial = buffer.zeroed = True
     builder.current().stores.append(Store(buffer, rows, value._ids, at_axes=len(value._leading)))
     return buffer
@@ -182,10 +183,15 @@ def _keep_node(
             # The step that made it writes the output itself.
             held.name, held.role = name, role
         return held  # type: ignore[no-any-return]
-    node = elementwise.cast(node, u8) if node.dtype is boolean else node
+    node = _storable(node)
     buffer = new_buffer(name, node.dtype, node.shape, role, addressing)
+    buffer.truth = node.truth
     builder.current().stores.append(Store(buffer, node, quantized=quantized))
     return buffer
+
+
+def _storable(node: Node) -> Node:
+    return elementwise.widen(node, u8) if node.dtype is comparison else node
 
 
 def read(result: Result) -> Value:

@@ -17,8 +17,8 @@ from mirgen.language.graph import Buffer, Node, Program, TemplateLaunch
 from mirgen.language.locations import mistake
 from mirgen.language.parameters import Choice, Scalar, Tensor, is_number
 from mirgen.language.sizing import settle
-from mirgen.language.types import f32
-from mirgen.language.values import Value, node_of
+from mirgen.language.types import boolean, f32
+from mirgen.language.values import Value, apply, node_of
 
 
 class Results(dict[str, Value]):
@@ -53,6 +53,7 @@ def _trace(declaration: Declaration, settings: Settings, state: Builder) -> Prog
         if (name in settings if dim.static else dim.only_if is None or settings[dim.only_if])
     }
     dims.scope.set(sizes)
+    dims.comparing.set(apply)
     arguments = {
         name: _argument(declaration, name, settings, sizes) for name in declaration.parameters
     }
@@ -155,6 +156,8 @@ def _bind(
         elif isinstance(parameter, Tensor):
             if is_number(value):
                 value = arguments[name] = Value(elementwise.cast(node_of(value), f32))
+            elif type(value) is Value and value._node.truth:
+                value = arguments[name] = _as_declared(value, parameter)
             chosen[name] = value.dtype if isinstance(value, Value) else value
         elif isinstance(parameter, Choice):
             chosen[name] = value
@@ -179,6 +182,12 @@ def _bind(
     arguments |= {name: size for name, size in sizes.items() if name in arguments}
     settings |= {name: int(size) for name, size in sizes.items() if declaration.dims[name].static}
     return arguments, settings, sizes
+
+
+def _as_declared(value: Value, tensor: Tensor) -> Value:
+    """Truth values that are held as integers become bools, or else plain integers."""
+    takes_bools = value._node.truth == "truth" and tensor.types.allows(boolean)
+    return value.to(boolean if takes_bools else value.dtype)
 
 
 def _scalar(name: str, scalar: Scalar, value: Any) -> Value:

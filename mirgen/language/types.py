@@ -24,9 +24,9 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> str:
+    def __reduce__(self) -> tuple[Any, ...]:
         # Types compare by identity, so a copy must be the module's own object.
-        return self.name
+        return type_named, (self.name,)
 
     @property
     def largest(self) -> float:
@@ -44,10 +44,18 @@ i32 = DType("i32", 32, "int", np.int32)
 u32 = DType("u32", 32, "int", np.uint32)
 i64 = DType("i64", 64, "int", np.int64)
 u8 = DType("u8", 8, "int", np.uint8)
-boolean = DType("boolean", 8, "bool", np.bool_)
+boolean = DType("bool", 8, "bool", np.bool_)
+# Truth values that no `mg.bool` went into. They differ only in being returned as u8.
+comparison = DType("comparison", 8, "bool", np.bool_)
 
-TENSOR_TYPES = (bf16, f16, f32, e4m3, i32, u32, i64, u8)
+TENSOR_TYPES = (bf16, f16, f32, e4m3, i32, u32, i64, u8, boolean)
 ID_TYPES = (i32, u32, i64)
+
+
+
+def type_named(name: str) -> DType:
+    return next(one for one in (*TENSOR_TYPES, e2m1, e8m0, comparison) if one.name == name)
+
 
 _RULES = {e4m3: ("nearest",), f32: ("nearest",), e8m0: ("rceil", "floor")}
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from mirgen.language import builder, elementwise, indexing
-from mirgen.language.dims import Extent, show_shape
+from mirgen.language.dims import Extent, ShownShape, show_shape
 from mirgen.language.graph import Buffer, Node, Store
 from mirgen.language.locations import mistake
 from mirgen.language.parameters import is_int
-from mirgen.language.types import DType, Format, f32
+from mirgen.language.types import DType, Format, boolean, f32, i64
 
 Operand: TypeAlias = "Value | float | Extent"
 
@@ -34,7 +34,12 @@ def node_of(operand: object) -> Node:
 
 
 def apply(op: str, *operands: Operand) -> Value:
-    return Value(elementwise.apply(op, *map(node_of, operands)))
+    def node(place: int, operand: Any) -> Node:
+        if len(operands) == 2 and is_int(operand) and 2**63 <= operand < 2**64:
+            return elementwise.unsigned_operand(op, int(operand), node_of(operands[1 - place]))
+        return node_of(operand)
+
+    return Value(elementwise.apply(op, *map(node, (0, 1), operands)))
 
 
 def _binary(op: str, swapped: bool = False) -> Callable[[Value, Operand], Value]:
@@ -64,12 +69,13 @@ class Value:
     @property
     def shape(self) -> tuple[Any, ...]:
         """An int for each static axis, and a symbol for each run-time one."""
-        return self._own_node.shape
+        return ShownShape(self._own_node.shape)
 
     @property
     def dtype(self) -> Any:
         """The type that it would be stored in; a quantized tensor's format."""
-        return self._own_node.dtype
+        dtype = self._own_node.dtype
+        return boolean if dtype.kind == "bool" else dtype
 
     @property
     def data(self) -> Value:
@@ -149,7 +155,8 @@ class Value:
     def __pow__(self, power: int) -> Value:
         if not is_int(power) or not 1 <= power <= 16:
             raise mistake("** takes a whole power from 1 to 16; see mg.sqrt, mg.rsqrt and mg.exp")
-        return +self if power == 1 else self ** (power - 1) * self
+        base = self.to(i64) if power > 1 and self._node.truth else self
+        return +self if power == 1 else base ** (power - 1) * base
 
     def __bool__(self) -> NoReturn:
         raise mistake(

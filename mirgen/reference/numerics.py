@@ -22,7 +22,9 @@ def widen(array: Array, dtype: DType) -> Array:
 
 def convert(array: Array, dtype: DType) -> Array:
     """Rounds an f32, i64 or bool array to `dtype`."""
-    if dtype.kind != "float":
+    if dtype.kind == "bool":
+        return np.asarray(array != 0)
+    if dtype.kind == "int":
         return _truncate(array, dtype) if array.dtype == np.float32 else array.astype(dtype.numpy)
     values = array.astype(np.float32, copy=False)
     if dtype.bits <= 8:

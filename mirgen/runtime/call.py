@@ -146,7 +146,14 @@ def results_type(keys: tuple[str, ...], declared: type | None) -> Any:
 
 @cache
 def _named_tuple(keys: tuple[str, ...]) -> Any:
-    return collections.namedtuple("Results", keys)
+    kind: Any = collections.namedtuple("Results", keys)  # type: ignore[misc]
+    # No module holds the class, so pickle could not find it.
+    kind.__reduce__ = lambda results: (_results, (keys, *results))
+    return kind
+
+
+def _results(keys: tuple[str, ...], *values: Any) -> Any:
+    return _named_tuple(keys)(*values)
 
 
 def _home(operands: Sequence[Operand]) -> tuple[Library, int]:

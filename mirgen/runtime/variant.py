@@ -11,6 +11,7 @@ from mirgen.codegen.build import build_plan
 from mirgen.codegen.plan import Plan
 from mirgen.language.declaration import Declaration, Settings
 from mirgen.language.graph import Program
+from mirgen.language.surroundings import watching
 from mirgen.language.tracing import trace
 
 TUNING_VARIABLE = "MIRGEN_TUNING"
@@ -36,7 +37,8 @@ class Variant:
 
     @cached_property
     def program(self) -> Program:
-        return trace(self.declaration, self.settings)
+        with watching(self.declaration, self.settings):
+            return trace(self.declaration, self.settings)
 
     @cached_property
     def plan(self) -> Plan:

@@ -89,7 +89,7 @@ def quantized(
 def _constant(form: Form) -> Any:
     match form:
         case ("type", name):
-            return getattr(types, name)
+            return types.type_named(name)
         case ("tuple", *members):
             return tuple(map(_constant, members))
         case ("object", kind, *fields):
