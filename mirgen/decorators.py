@@ -7,7 +7,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from mirgen.errors import MirgenError
 from mirgen.language.declaration import Declaration, Template
@@ -23,6 +23,7 @@ from mirgen.runtime.pytorch import is_compiling, run_while_compiling
 
 Variants: TypeAlias = Sequence[Mapping[str, Any]]
 Decorator: TypeAlias = Callable[[Callable[..., Any]], "Operator"]
+InputMaker = TypeVar("InputMaker", bound=Callable[[dict[str, Any], Any], Mapping[str, Any]])
 
 _OPTIONS = ("out", "stream", "workspace")
 
@@ -47,6 +48,16 @@ class Operator:
     def __repr__(self) -> str:
         declaration = self._launcher.declaration
         return f"<mirgen {declaration.kind} {declaration.name}{self._signature}>"
+
+    def check_inputs(self, function: InputMaker) -> InputMaker:
+        """Decorates `function(arguments, rng)`, which gives `mirgen check` inputs of your own.
+
+        It gets the NumPy arguments that were made up, by name, and returns those to replace.
+        """
+        if not callable(function):
+            raise mistake(f"check_inputs decorates a function, not {function!r}")
+        self._launcher.declaration.input_makers.append(function)
+        return function
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By name where a module holds it, as a function is, and else as its declaration."""

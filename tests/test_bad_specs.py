@@ -49,7 +49,7 @@ def refusal(*arguments, **options):
         ("return x if x > 0 else y", "Python cannot branch on it"),
         ("return max(x, y)", "Python cannot branch on it"),
         ("return 0 < x < 1", "Python cannot branch on it"),
-        ("return x if tokens > 4 else y", "tokens has no fixed value"),
+        ("return x if tokens > 4 else y", "Python cannot branch on it"),
         ("return sum(x)", "cannot loop over a value"),
         ("return x * float(x)", "no Python number"),
         ("return mg.arange(other)", "unknown dim other"),
@@ -231,7 +231,8 @@ def chain(folder, step, count):
 @pytest.mark.parametrize(
     "step", ["x * y + y - 1", "x - mg.max(x) * y", "(x + y)[:, ::-1][:, ::-1]"]
 )
-def test_five_thousand_nodes_take_linear_time(tmp_path, step):
+def test_five_thousand_nodes_take_linear_time(tmp_path, step, monkeypatch):
+    monkeypatch.setenv("MIRGEN_ANY_SIZE", "1")
     small_time, small_size = chain(tmp_path, step, 200)
     large_time, large_size = chain(tmp_path, step, 1700)
     assert large_size < 10 * small_size
@@ -243,6 +244,7 @@ def test_five_thousand_nodes_take_linear_time(tmp_path, step):
     [
         ("x + y", 10**9, f"spec.py:{BODY_LINE}: the graph has more than {MAX_NODES:,} nodes"),
         ("x + mg.concat([x[:, 1:], x[:, :1]])", 200, "spec.py:5: op needs too much code"),
+        ("x - mg.mean(x)", 3000, "spec.py:5: op needs about .* the limit is 250,000"),
     ],
 )
 def test_too_large_a_graph_is_refused_quickly(tmp_path, step, count, message):
@@ -250,3 +252,29 @@ def test_too_large_a_graph_is_refused_quickly(tmp_path, step, count, message):
     with pytest.raises(mg.MirgenError, match=message):
         chain(tmp_path, step, count)
     assert time.process_time() - started < 15
+
+
+@pytest.mark.parametrize(
+    ("step", "width", "allowed", "refused"),
+    [
+        (lambda x: mg.where(x == mg.max(x), -np.inf, x), 151_936, 20, 50),
+        (mg.gelu_erf, 4096, 20, 100),
+    ],
+)
+@pytest.mark.parametrize("in_epilogue", [False, True])
+def test_what_would_compile_for_minutes_is_refused(step, width, allowed, refused, in_epilogue):
+    def plan(count):
+        tokens = mg.Dim("tokens")
+
+        @mg.operator(x=mg.Tensor(mg.f16, tokens, width), weight=mg.Tensor(mg.f16, width, 64))
+        def repeated(x, weight):
+            x = mg.matmul(x[:, :64], weight) if in_epilogue else x.to(mg.f32)
+            for _ in range(count):
+                x = step(x)
+            return x
+
+        return repeated._launcher.listed_variants[0].plan
+
+    assert plan(allowed).kernels
+    with pytest.raises(mg.MirgenError, match="compiling them would take minutes"):
+        plan(refused)

@@ -1,6 +1,7 @@
 import errno
 import fcntl
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -338,3 +339,17 @@ with best_effort_lock(path := cache_folder() / 'held.lock'):
 fcntl.flock(waiter, fcntl.LOCK_EX | fcntl.LOCK_NB)
 """)
     assert outcome(child) == "compiled"
+
+
+@pytest.mark.parametrize("step", ["write_bytes", "replace"])
+def test_clearing_the_cache_during_a_write_loses_only_time(folder, monkeypatch, step):
+    real, turns = getattr(Path, step), iter(range(9))
+
+    def after_a_clear(path, argument):
+        if next(turns) < 2:
+            shutil.rmtree(folder)
+        return real(path, argument)
+
+    monkeypatch.setattr(Path, step, after_a_clear)
+    fetch_cubin(SOURCE, DEFAULT_TARGET, label="kernel", must_store=True)
+    assert is_cached(SOURCE, DEFAULT_TARGET)

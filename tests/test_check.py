@@ -214,3 +214,70 @@ def test_sample_ids_are_in_range_and_distinct_where_they_scatter():
     assert len(arguments["q"]) == len(set(arguments["slots"])) == 50
     assert set(arguments["slots"]) <= set(range(len(arguments["k_cache"])))
     assert set(arguments["positions"]) <= set(range(len(arguments["cos_sin"])))
+
+
+LENGTHS = """
+import numpy as np, mirgen as mg
+rows, pages = mg.Dim("rows"), mg.Dim("pages")
+
+@mg.kernel(template="total.cu.j2", grid=rows, block=1, returns=mg.Tensor(mg.i64, rows),
+           table=mg.Tensor(mg.u8, rows, pages), lengths=mg.Tensor(mg.i32, rows{options}))
+def total(table, lengths):
+    {check}
+    used = np.clip(lengths[:, None].astype(np.int64) - 16 * np.arange(table.shape[1]), 0, 16)
+    return (table * used).sum(-1)
+{more}
+"""
+PAGED_TOTAL = """
+{{{{ signature }}}} {{
+  i64 sum = 0;
+  const i64 length = min(i64({length}(lengths[blockIdx.x * lengths_stride0])), pages * 16);
+  for (int j = 0; j < length; ++j)
+    sum += table[blockIdx.x * table_stride0 + {page} * table_stride1];
+  out[blockIdx.x] = sum;
+}}
+"""
+
+
+@pytest.fixture
+def check_lengths(tmp_path, mirgen):
+    def check(status, page="j / 16", length="i64", options="", check="pass", more=""):
+        (tmp_path / "total.cu.j2").write_text(PAGED_TOTAL.format(page=page, length=length))
+        (tmp_path / "total.py").write_text(LENGTHS.format(options=options, check=check, more=more))
+        return mirgen(f"check {tmp_path / 'total.py'}", status)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    "fault", [{"page": "0"}, {"page": "j % 512 / 16"}, {"length": "u8"}, {"length": "u16"}], ids=str
+)
+def test_lengths_cross_pages_and_take_every_magnitude(check_lengths, fault):
+    assert "with lengths up to 2^" in check_lengths(1, **fault)
+
+
+def test_a_right_paged_kernel_passes(check_lengths):
+    assert "note" not in check_lengths(0)
+
+
+def test_it_says_where_the_reference_refuses_to_go(check_lengths):
+    printed = check_lengths(0, check="assert (lengths < 200).all()")
+    assert "note: the reference refuses lengths up to 2^9" in printed
+
+
+def test_an_author_may_give_a_range(check_lengths):
+    within = "assert ((3 <= lengths) & (lengths <= 16 * table.shape[1] + 3)).all()"
+    options = ", check_range=(3, 16 * pages + 3)"
+    assert "note" not in check_lengths(0, options=options, check=within)
+    assert "FAILED" in check_lengths(1, page="0", options=options, check=within)
+    check_lengths(0, page="0", options=", check_range=(0, 16)")
+
+
+def test_an_author_may_give_inputs(check_lengths):
+    more = "@total.check_inputs\ndef own(arguments, rng):\n    return {}"
+    only_777 = {"page": "(length == 777 ? 0 : j / 16)"}
+    check_lengths(0, **only_777, more=more.format("{}"), options=", check_range=(0, 700)")
+    lengths = "{'lengths': np.full_like(arguments['lengths'], 777)}"
+    assert "FAILED" in check_lengths(1, **only_777, more=more.format(lengths))
+    assert "'length', which is none of" in check_lengths(1, more=more.format("{'length': 1}"))
+    assert "as list, not an array" in check_lengths(1, more=more.format("{'lengths': [1]}"))

@@ -33,12 +33,13 @@ class FakeDriver:
     def __init__(self):
         self.contexts, self.mode = [100], GLOBAL
         self.statuses, self.loads, self.launches, self.entries = {}, [], [], {}
+        self.maps = []
         self._calls = {
             "cuInit": lambda flags: None,
             "cuGetErrorName": self._name_error,
             "cuDeviceGet": writing(lambda ordinal: ordinal),
             "cuDeviceGetName": lambda name, size, device: None,
-            "cuDeviceGetAttribute": writing(lambda which, _: 0 if "MINOR" in which.name else 9),
+            "cuDeviceGetAttribute": writing(self._attribute),
             "cuDriverGetVersion": writing(lambda: 99_000),
             "cuDevicePrimaryCtxRetain": writing(lambda device: 100 + device),
             "cuCtxGetCurrent": writing(lambda: self.contexts[-1]),
@@ -50,10 +51,16 @@ class FakeDriver:
             ),
             "cuModuleGetFunction": writing(self._find),
             "cuLaunchKernelEx": self._launch,
+            "cuFuncGetAttribute": writing(lambda *_: 0),
+            "cuFuncSetAttribute": lambda *_: None,
+            "cuTensorMapEncodeTiled": lambda *_: self.maps.append(self.contexts[-1]),
         }
 
     def _name_error(self, status, name):
         name._obj.value = cuda.CUresult(status).name.encode()
+
+    def _attribute(self, which, device):
+        return 0 if "MINOR" in which.name else 2**18 if "SHARED" in which.name else 9
 
     def _exchange(self, mode):
         mode._obj.value, self.mode = self.mode, mode._obj.value
@@ -198,6 +205,24 @@ def test_repeated_calls_follow_the_context_the_stream_and_the_address(fake, laun
         launch(1, address=0x1001)
     assert [one[:2] for one in fake.launches] == [(101, stream) for stream in (8, 8, 8, 5, 8, 8)]
     assert fake.launches[-1][2] != fake.launches[-2][2]
+
+
+def test_a_thread_with_no_context_gets_one_for_each_tensor_map(fake):
+    @mg.operator(
+        x=mg.Tensor(mg.bf16, mg.Dim("rows"), 160),
+        w=mg.Tensor(mg.bf16, 160, 160),
+        schedule=mg.Schedule(tile=(8, 64)),
+    )
+    def project(x, w):
+        return mg.matmul(x, w).to(mg.bf16)
+
+    fake.contexts[0] = 0
+    for turn in range(1, 5):
+        project(
+            FakeArray(4, 0, turn << 20), FakeArray(160, 0, 1 << 30), out=FakeArray(4, 0, 1 << 40)
+        )
+    assert fake.maps == [100] * 5
+    assert fake.contexts == [0]
 
 
 def test_the_constants_are_those_of_cuda_bindings():

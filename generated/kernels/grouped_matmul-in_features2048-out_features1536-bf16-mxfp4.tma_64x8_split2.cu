@@ -886,7 +886,11 @@ struct Ring {
   __device__ u64* filled() const { return &control.filled[stage]; }
   __device__ void wait_until_filled() const { barrier_wait(filled(), parity); }
   __device__ void wait_until_freed() const { barrier_wait(&control.freed[stage], parity ^ 1); }
-  __device__ void free() const { barrier_arrive(&control.freed[stage]); }
+  // Without the fence, the arrival may pass the last loads, and TMA overwrite what they read.
+  __device__ void free() const {
+    fence_async_proxy();
+    barrier_arrive(&control.freed[stage]);
+  }
   __device__ void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }

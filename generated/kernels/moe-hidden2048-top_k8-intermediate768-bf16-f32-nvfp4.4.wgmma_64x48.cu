@@ -1019,6 +1019,7 @@ struct Ring {
   __device__ u64* filled() const { return &control.filled[stage]; }
   __device__ void wait_until_filled() const { barrier_wait(filled(), parity); }
   __device__ void wait_until_freed() const { barrier_wait(&control.freed[stage], parity ^ 1); }
+  // The products have ended, and with them every load that fed them.
   __device__ void free() const { barrier_arrive(&control.freed[stage]); }
   __device__ void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,10 @@ class MismatchError(MirgenError):
     """A kernel did something that the reference does not."""
 
 
+class RefusedError(MirgenError):
+    """The reference does not take these arguments."""
+
+
 @attrs.frozen
 class GuardedCall:
     launcher: Launcher
@@ -60,10 +65,16 @@ def compare(
     arguments: Mapping[str, Any],
     device: Device,
     arrangement: Arrangement = "dense",
-) -> None:
-    """Raises a MismatchError unless the device and the reference agree on these NumPy arguments."""
+) -> float:
+    """Raises a MismatchError unless the device and the reference agree on these NumPy arguments.
+
+    Returns the seconds that the reference computed for.
+    """
     call = _arrange(launcher, variant, arguments, arrangement)
-    expected, actual = call.run(REFERENCE), call.run(device)
+    started = time.thread_time()
+    expected = call.run(REFERENCE)
+    seconds = time.thread_time() - started
+    actual = call.run(device)
     for one, memory in actual.items():
         refuse_stray_writes(one, memory)
     mutable = {name for name, tensor in variant.declaration.tensors.items() if tensor.mutable}
@@ -74,6 +85,7 @@ def compare(
         elif not np.array_equal(actual[one], one.memory):
             raise MismatchError(f"changed its input {one.name}")
     _compare_results(call, written, expected, actual)
+    return seconds
 
 
 def refuse_stray_writes(array: Guarded, memory: np.ndarray) -> None:
@@ -98,7 +110,10 @@ def _arrange(
     # A first run on copies gives the shapes of the results.
     views = {one: one.view(one.memory.copy()) for one in arrays_in(guarded)}
     with REFERENCE.selected():
-        results = launcher(realize(guarded, views))
+        try:
+            results = launcher(realize(guarded, views))
+        except MirgenError as error:
+            raise RefusedError(str(error)) from None
         scratch = launcher(realize(guarded, views), None, None, SIZE_QUERY)
     contiguous = {name for kernel in variant.plan.kernels for name in kernel.contiguous}
     keys = tuple(variant.program.results)

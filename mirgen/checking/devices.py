@@ -45,13 +45,13 @@ class Device(Protocol):
 
 
 class Host:
-    def __init__(self, backend: str) -> None:
-        self._backend = backend
+    def __init__(self, backend: str, capability: int | None = None) -> None:
+        self._backend, self._capability = backend, capability
         self.name = f"the {backend}"
 
     @property
     def capability(self) -> int:
-        return Emulator().target.capability
+        return self._capability or Emulator().target.capability
 
     def upload(self, memory: np.ndarray) -> np.ndarray:
         room = np.empty(memory.size + ALIGNMENT, np.uint8)
@@ -65,8 +65,14 @@ class Host:
     def view(self, memory: np.ndarray, offset: int, like: np.ndarray) -> np.ndarray:
         return np.ndarray(like.shape, like.dtype, memory, offset, like.strides)
 
-    def selected(self) -> contextlib.AbstractContextManager[None]:
-        return with_variable("MIRGEN_BACKEND", self._backend)
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        before, Emulator.arch = Emulator.arch, 10 * self.capability
+        try:
+            with with_variable("MIRGEN_BACKEND", self._backend):
+                yield
+        finally:
+            Emulator.arch = before
 
 
 REFERENCE = Host("reference")

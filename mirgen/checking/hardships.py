@@ -69,7 +69,7 @@ def with_extreme_values(
             continue
         elif value.dtype in _FLOAT_TYPES and value.ndim > 1:
             changed[name] = _extreme_floats(value, _FLOAT_TYPES[value.dtype], rng)
-        elif value.dtype not in _FLOAT_TYPES and name in numbers:
+        elif value.dtype.kind in "iu" and name in numbers:
             limits = np.iinfo(value.dtype)
             anything = rng.integers(limits.min, limits.max, value.shape, value.dtype, endpoint=True)
             options = np.array([limits.min, limits.max, 0], value.dtype)

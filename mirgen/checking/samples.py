@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mirgen.checking.authored import with_authors_inputs
 from mirgen.checking.devices import REFERENCE, Device
 from mirgen.checking.groups import group_sizes, sample_groups
 from mirgen.checking.roles import Lookup, lookups, products, row_launches
@@ -49,12 +50,25 @@ def sample_arguments(
     given: Mapping[str, Any] | None = None,
     packer: Device = REFERENCE,
 ) -> dict[str, Any]:
-    """NumPy arguments by name. Ids are in range, and distinct where they scatter.
+    """NumPy arguments by name, within what the spec's author asks for.
 
     Those that are `given` stay. `packer` packs weights, which takes the reference a long time.
     """
-    declaration, settings = variant.declaration, variant.settings
     sizes = sample_sizes(variant, rows, groups)
+    arguments = plausible_arguments(variant, sizes, rng, given=given, packer=packer)
+    return with_authors_inputs(variant, arguments, sizes, rng) | dict(given or {})
+
+
+def plausible_arguments(
+    variant: Variant,
+    sizes: dict[str, int],
+    rng: np.random.Generator,
+    *,
+    given: Mapping[str, Any] | None = None,
+    packer: Device = REFERENCE,
+) -> dict[str, Any]:
+    """Ids are in range, and distinct where they scatter."""
+    declaration, settings = variant.declaration, variant.settings
     metadata = sample_groups(variant.program, sizes, rng)
     uses: dict[str, list[Lookup]] = {}
     for lookup in lookups(variant.program):
@@ -81,6 +95,8 @@ def sample_arguments(
                 value = _as_declared(variant, name, shape, sizes, rng, packer)
             elif name in metadata and metadata[name].shape == shape:
                 value = metadata[name].astype(type.numpy)
+            elif type.kind == "bool":
+                value = rng.random(shape) < 0.5
             elif type.kind == "int":
                 value = _integers(type, shape, limit, any(one.scatters for one in own), rng)
             elif name in global_scales:
@@ -94,7 +110,9 @@ def sample_arguments(
     return arguments
 
 
-def sample_sizes(variant: Variant, rows: int, groups: int = _FEW) -> dict[str, int]:
+def sample_sizes(
+    variant: Variant, rows: int, groups: int = _FEW, others: int = _FEW
+) -> dict[str, int]:
     """Every dim's size. The one that counts rows gets `rows`, rounded up if it must be."""
     dims, settings = variant.declaration.dims, variant.settings
     sizes = {name: settings[name] for name in dims if dims[name].static and name in settings}
@@ -105,12 +123,15 @@ def sample_sizes(variant: Variant, rows: int, groups: int = _FEW) -> dict[str, i
     }
 
     def assign(name: str, size: int) -> None:
-        sizes[name] = size + -size % moving[name].multiple_of
+        step, most = moving[name].multiple_of, moving[name].max
+        sizes[name] = size + -size % step
+        if most is not None:
+            sizes[name] = min(sizes[name], most - most % step)
 
     counter = _row_dim(variant) or next(iter(moving), None)
     settled = group_sizes(variant.program, groups, rows) | ({counter: rows} if counter else {})
     for name in moving:
-        assign(name, settled.get(name, _FEW))
+        assign(name, settled.get(name, others))
     for lookup in lookups(variant.program):
         # A table of rows gets room for every id; a bank of whole matrices would grow too large.
         if lookup.scatters or len(run_time_axes(lookup.table)) == 1:
@@ -132,7 +153,8 @@ def _row_dim(variant: Variant) -> str | None:
         if names := dims_in(term_of(node.shape[0])):
             return names[0]
     shapes = [store.value.shape for launch in row_launches(program) for store in launch.stores]
-    shapes = shapes or [buffer.shape for buffer in program.buffers]
+    results = [one.shape for one in program.buffers if one.role == "output"]
+    shapes = shapes or [*filter(run_time_axes, results)] or [one.shape for one in program.buffers]
     widest = max(filter(run_time_axes, shapes), key=static_size, default=None)
     return None if widest is None else dims_in(run_time_axes(widest)[-1].term)[0]
 

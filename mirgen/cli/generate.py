@@ -9,6 +9,7 @@ from mirgen.cli.selection import TuningOption, following, tuned_variants
 from mirgen.errors import MirgenError
 from mirgen.packages.contents import exported_launchers, package_contents
 from mirgen.packages.folder import find_drift, update_folder
+from mirgen.packages.journal import is_half_written
 from mirgen.packages.spec_files import load_specs
 
 _STOCK_PACKAGE = Path(__file__).parent.parent / "ops"
@@ -40,6 +41,8 @@ def generate(
     if tuned:
         typer.echo(f"{len(plans)} of the {len(tuned)} tuned variants are of these specs")
     drift = find_drift(out, contents) if check else update_folder(out, contents)
+    if check and is_half_written(out):
+        raise MirgenError(f"generating {out} has not finished; run this command without --check")
     if check and drift:
         files = "".join(f"\n  {state}: {name}" for name, state in drift.items())
         raise MirgenError(f"{out} is out of date; run this command without --check{files}")

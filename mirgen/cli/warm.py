@@ -2,8 +2,6 @@
 
 import gc
 import os
-import tempfile
-import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
@@ -28,7 +26,7 @@ from mirgen.language.types import mxfp4, mxfp8, nvfp4
 from mirgen.packages.loader import Package
 from mirgen.packages.manifest import MANIFEST
 from mirgen.packages.records import read_record
-from mirgen.runtime.cache import cache_folder, fetch_cubin, is_cached
+from mirgen.runtime.cache import UnwritableCacheError, cache_folder, fetch_cubin, is_cached
 from mirgen.runtime.driver import driver_version, gpu_count
 from mirgen.runtime.targets import Target, parse_target
 from mirgen.runtime.variant import Variant
@@ -182,8 +180,7 @@ def _compile_all(
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     pool = ThreadPoolExecutor(threads)
     failures: dict[_Job, str] = {}
-    with progress, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "mirgen cannot write")  # Here that is an error.
+    with progress:
         try:
             futures = {
                 pool.submit(
@@ -193,28 +190,15 @@ def _compile_all(
                     label=job.label,
                     force=force,
                     driver_version=driver,
+                    must_store=True,
                 ): job
                 for job in jobs
             }
             for future in progress.track(as_completed(futures), len(jobs), description="Compiling"):
-                if error := future.exception():
+                if isinstance(error := future.exception(), UnwritableCacheError):
+                    raise error
+                if error:
                     failures[futures[future]] = str(error)
-                else:
-                    _require_stored(futures[future])
         finally:
             pool.shutdown(cancel_futures=True)
     return [failures[job] for job in jobs if job in failures]
-
-
-def _require_stored(job: _Job) -> None:
-    try:
-        # With --force, an old entry would hide a folder that is read-only.
-        tempfile.TemporaryFile(dir=cache_folder() / job.target.name).close()
-        reason = None if is_cached(job.source, job.target) else "is the disk full?"
-    except OSError as error:
-        reason = error.strerror
-    if reason:
-        raise MirgenError(
-            f"cannot write to the cache {cache_folder()} ({reason}); "
-            "set MIRGEN_CACHE_DIR to a writable folder"
-        )

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
+from mirgen.codegen.code_size import require_compilable
 from mirgen.codegen.fields import Fields
 from mirgen.codegen.fingerprint import fingerprint
 from mirgen.codegen.fusion import Job, jobs_of, products_in, same_rows
@@ -233,10 +234,12 @@ class _Writer:
         passes = list(_passes(job))
         gains = {one: _gain(one) for one in job.products}
         width, items = self._problem.width, self._tiling.items(self._problem)
+        epilogue = self._callbacks.epilogue(job.stores, gains, width, items)
+        require_compilable([*epilogue.for_tile, *epilogue.for_batch], self._launch.declaration)
         return {
             "number": number,
             "name": f"epilogue{suffix}",
-            "epilogue": self._callbacks.epilogue(job.stores, gains, width, items),
+            "epilogue": epilogue,
             "passes": [
                 self._pass(f"Pass{number + place}", job.products.index(products[0]), products)
                 for place, products in enumerate(passes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from mirgen.codegen.code_size import require_compilable
 from mirgen.codegen.emit import TooMuchCodeError
 from mirgen.codegen.fields import Fields
 from mirgen.codegen.library import helper_names
@@ -51,6 +52,9 @@ def write_row_kernel(
             f"{launch.declaration.name} needs too much code for one kernel, since its values are "
             "recomputed too often; split it into the steps of an @mg.pipeline"
         ) from None
+    require_compilable(
+        (line for one in sections.values() for line in one.lines), launch.declaration
+    )
     for store in launch.stores:
         if (
             store.buffer.addressing == "tiled"

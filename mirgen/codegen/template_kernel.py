@@ -78,6 +78,10 @@ def template_path(declaration: Declaration) -> Path:
     raise declaration.location.error(f"no template {declaration.template.file!r} in {folders[0]}")
 
 
+def is_stock(launch: TemplateLaunch) -> bool:
+    return template_path(launch.declaration).is_relative_to(TEMPLATES)
+
+
 def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
     declaration, template = launch.declaration, launch.declaration.template
     assert template is not None
@@ -127,6 +131,13 @@ def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
         cleared=outputs if template.zeroed else (),
         reason="as the spec declares",
     )
+
+
+def authors_lines(launch: TemplateLaunch) -> list[str]:
+    """The code that the template itself gives, without comments or indentation."""
+    text = _render(launch.declaration, _context(launch) | {"signature": "\n"})
+    lines = (line.partition("//")[0].strip() for line in text.split("\n"))
+    return [line for line in lines if line and not line.startswith("#line ")]
 
 
 def _clear_of_helpers(body: str) -> str:

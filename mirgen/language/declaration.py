@@ -51,6 +51,8 @@ class Declaration:
     location: Location
     schedule: Schedule | None = None
     template: Template | None = None
+    # The author's functions that change the arguments that `mirgen check` makes up.
+    input_makers: list[Callable[..., Any]] = attrs.field(factory=list)
 
     @property
     def name(self) -> str:
@@ -277,6 +279,7 @@ class Declaration:
         )
         for own in self.parameters.values():
             sizes += [own.min, own.max] if isinstance(own, Scalar) else []
+            sizes += (own.check_range or ()) if isinstance(own, Tensor) else []
         for dim in dims_of(sizes):
             if dim.name not in self.dims:
                 raise self.location.error(f"unknown dim {dim}: it is in no shape of {self.name}")

@@ -6,8 +6,9 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
-from numbers import Real
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from mirgen.language.locations import is_called_by_spec, mistake
 from mirgen.language.names import check_name
@@ -65,7 +66,7 @@ def _on_the_number(operation: Callable[[int, Any], Any]) -> Callable[[Extent, An
 
 def _ordering(op: str, swapped: bool = False) -> Callable[[Extent, Any], Any]:
     def method(self: Extent, other: Any) -> Any:
-        if not isinstance(other, Real | Extent):
+        if not isinstance(other, _COMPARABLE):
             return NotImplemented
         left, right = map(resolve, (other, self) if swapped else (self, other))
         if (compare := comparing.get()) and any(isinstance(one, Extent) for one in (left, right)):
@@ -80,7 +81,7 @@ def _equality(op: str) -> Callable[[Extent, Any], Any]:
     """The compiler asks whether two sizes are always equal, and a spec whether they are now."""
 
     def method(self: Extent, other: Any) -> Any:
-        if not isinstance(other, Extent | int | Real):
+        if not isinstance(other, _COMPARABLE):
             return NotImplemented
         left, right = resolve(self), resolve(other)
         same = getattr(left, "term", left) == getattr(right, "term", right)
@@ -169,6 +170,9 @@ class Extent:
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __lt__, __gt__ = _ordering("less"), _ordering("less", swapped=True)
     __le__, __ge__ = _ordering("less_equal"), _ordering("less_equal", swapped=True)
+
+
+_COMPARABLE: tuple[type, ...] = (int, Extent, float, np.number)
 
 
 class ShownShape(tuple[Any, ...]):

@@ -50,7 +50,8 @@ class Tensor:
     """An array or a quantized tensor.
 
     An `optional` one may be None, and a string among `keywords` may stand in for it: the body
-    then gets that None or string. A `mutable` one has `.store`.
+    then gets that None or string. A `mutable` one has `.store`. `check_range` has the least and
+    the most of the values that `mirgen check`, `bench` and `tune` make up for it.
     """
 
     def __init__(
@@ -60,12 +61,14 @@ class Tensor:
         optional: bool = False,
         mutable: bool = False,
         keywords: tuple[str, ...] = (),
+        check_range: tuple[float | Extent, float | Extent] | None = None,
     ) -> None:
         self.type = type
         self.dims: Shape = dims
         self.optional = optional
         self.mutable = mutable
         self.keywords = keywords
+        self.check_range = check_range
         for option in type.values if isinstance(type, Choice) else [type]:
             if not any(option is one for one in TENSOR_TYPES) and not isinstance(option, Format):
                 raise mistake(
@@ -77,6 +80,14 @@ class Tensor:
                 raise mistake(f"a Tensor's axes are mg.Dim or positive ints, not {dim!r}")
         if not isinstance(keywords, tuple) or not all(isinstance(word, str) for word in keywords):
             raise mistake(f"keywords must be a tuple of strings, not {keywords!r}")
+        if check_range is not None and not (
+            isinstance(check_range, tuple)
+            and len(check_range) == 2
+            and all(isinstance(one, Extent) or _is_finite(one) for one in check_range)
+        ):
+            raise mistake(f"check_range is (low, high), numbers or dims, not {check_range!r}")
+        if check_range and not any(isinstance(one, DType) for one in self.types.values):
+            raise mistake("a quantized tensor takes no check_range; use @operator.check_inputs")
 
     @property
     def types(self) -> Choice:
@@ -158,6 +169,10 @@ def is_int(value: object) -> bool:
 
 def is_number(value: object) -> bool:
     return is_int(value) or isinstance(value, float | np.floating)
+
+
+def _is_finite(value: Any) -> bool:
+    return is_int(value) or (is_number(value) and math.isfinite(value))
 
 
 def either(words: list[str]) -> str:

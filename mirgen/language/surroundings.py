@@ -82,12 +82,12 @@ def _named_values(function: FunctionType) -> Iterator[tuple[str, Any]]:
         scope = function.__globals__ if is_global else enclosing
         if name not in scope:
             continue
-        value = scope[name]
+        path, value = name, scope[name]
         for attribute in attributes:
             if attribute not in getattr(value, "__dict__", ()):
                 break
-            name, value = f"{name}.{attribute}", vars(value)[attribute]
-        yield name, value
+            path, value = f"{path}.{attribute}", vars(value)[attribute]
+        yield path, value
 
 
 @lru_cache(maxsize=1024)

@@ -52,7 +52,6 @@ TENSOR_TYPES = (bf16, f16, f32, e4m3, i32, u32, i64, u8, boolean)
 ID_TYPES = (i32, u32, i64)
 
 
-
 def type_named(name: str) -> DType:
     return next(one for one in (*TENSOR_TYPES, e2m1, e8m0, comparison) if one.name == name)
 

@@ -8,8 +8,10 @@ import numpy as np
 from mirgen import ops
 from mirgen.errors import MirgenError
 from mirgen.language.types import mxfp4, nvfp4
-from mirgen.runtime.arrays import adopt, library_of
+from mirgen.runtime.arrays import Library, adopt, library_of
+from mirgen.runtime.driver import gpu
 from mirgen.runtime.quantized import QuantizedTensor
+from mirgen.runtime.views import CPU
 
 WeightT = TypeVar("WeightT")
 
@@ -21,31 +23,47 @@ def pack(weight: WeightT) -> WeightT:
     """A weight `[N, K]`, or a bank `[matrices, N, K]`, arranged for the fastest products.
 
     FP4 weights are copied into the packed layout, which only matrix products read and which is
-    not meant to be saved. Other weights are copied only if their rows are not aligned. So is an
-    MXFP4 weight with a NaN, or a value beyond 2^15 or under 2^-110; finding that out waits for the
-    GPU.
+    not meant to be saved. An MXFP4 weight with a NaN, or a value beyond 2^15 or under 2^-110, is
+    copied as it is. Other weights are copied only if their rows are not aligned. A copy shares
+    nothing with `weight`, and is ready for any stream, since this waits for it.
     """
-    given: Any = weight
-    if not isinstance(given, QuantizedTensor):
-        return _aligned(given)  # type: ignore[no-any-return]
-    _check_shape(given.shape)
-    if given.layout == "packed":
+    packed: Any = _pack(weight)
+    array = packed.data if isinstance(packed, QuantizedTensor) else packed
+    library = _library(array)
+    if (device := library.view(array).device) != CPU and (packed is not weight or library.borrows):
+        gpu(device).finish(library.current_stream(device))
+    return packed  # type: ignore[no-any-return]
+
+
+def _pack(weight: Any) -> Any:
+    if not isinstance(weight, QuantizedTensor):
+        array = adopt(weight)
+        return array if _is_aligned(array) else _copy(array)
+    _check_shape(weight.shape)
+    if weight.layout == "packed":
         return weight
-    format, scales, factor = given.format, given.scales, given.global_scale
-    given = QuantizedTensor(format, _aligned(given.data), scales, factor, given.layout)
-    if format not in (nvfp4, mxfp4) or given.layout == "grouped":
-        return given  # type: ignore[no-any-return]
-    is_bank = len(given.shape) == 3
-    bank = (
-        given
-        if is_bank
-        else QuantizedTensor(format, given.data[None], scales[None], None, given.layout)
-    )
-    data, scales, *inexact = _pack_bank(bank)
+    format, layout, scales = weight.format, weight.layout, weight.scales
+    if format not in (nvfp4, mxfp4) or layout == "grouped":
+        return weight if _is_aligned(weight.data) else _copy_whole(weight)
+    data = weight.data if _is_aligned(weight.data) else _copy(weight.data)
+    is_bank = len(weight.shape) == 3
+    parts = (data, scales) if is_bank else (data[None], scales[None])
+    data, scales, *inexact = _pack_bank(QuantizedTensor(format, *parts, None, layout))
     if format == mxfp4 and _any(*inexact):
-        return given  # type: ignore[no-any-return]
+        return _copy_whole(weight)
     data, scales = (part if is_bank else part[0] for part in (data, scales))
-    return given._packed(data, scales, factor)  # type: ignore[no-any-return]
+    return weight._packed(data, scales, _copy(weight.global_scale))
+
+
+def _copy_whole(weight: QuantizedTensor[Any]) -> QuantizedTensor[Any]:
+    # A copy of column scales has its rows in order.
+    layout = "linear" if weight.layout == "column" else weight.layout
+    data, scales, factor = map(_copy, (weight.data, weight.scales, weight.global_scale))
+    return QuantizedTensor(weight.format, data, scales, factor, layout)
+
+
+def _copy(array: Any) -> Any:
+    return array if isinstance(array, float | None) else _library(array).contiguous_copy(array)
 
 
 def _pack_bank(bank: QuantizedTensor[Any]) -> list[Any]:
@@ -69,17 +87,19 @@ def _check_shape(shape: tuple[int, ...]) -> None:
         )
 
 
-def _aligned(array: Any) -> Any:
-    array = adopt(array)
+def _library(array: Any) -> Library:
     library = library_of(type(array))
     if library is None:
         raise MirgenError(
             f"pack: the weight must be an array or an mg.QuantizedTensor, "
             f"not {type(array).__name__}"
         )
+    return library
+
+
+def _is_aligned(array: Any) -> bool:
+    library = _library(array)
     view = library.view(array)
     _check_shape(view.shape)
     offsets = [library.address(array), *(stride * view.itemsize for stride in view.strides[:-1])]
-    if view.strides[-1] in (0, 1) and all(one >= 0 and one % _ALIGNMENT == 0 for one in offsets):
-        return array
-    return library.contiguous_copy(array)
+    return view.strides[-1] in (0, 1) and all(one >= 0 and one % _ALIGNMENT == 0 for one in offsets)

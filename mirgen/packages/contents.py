@@ -14,6 +14,7 @@ from mirgen.errors import MirgenError
 from mirgen.packages.carrying import carried_files
 from mirgen.packages.launchers import write_launchers
 from mirgen.packages.manifest import MANIFEST, TUNING, Manifest, plain_settings
+from mirgen.packages.meaning import meaning_of
 from mirgen.packages.plan_data import to_data
 from mirgen.packages.spec_files import Spec
 from mirgen.runtime.launcher import Launcher
@@ -77,7 +78,8 @@ def _variant_entries(launcher: Launcher, kernels: dict[str, str]) -> list[dict[s
                 kernels[kernel.source] = _free_name(f"kernels/{stem}", ".cu", kernels.values())
             stored.append(attrs.evolve(kernel, source=kernels[kernel.source]))
         data = to_data(attrs.evolve(plan, kernels=tuple(stored)))
-        entries.append({"settings": plain_settings(settings), "plan": data})
+        meaning = meaning_of(variant.program)
+        entries.append({"settings": plain_settings(settings), "meaning": meaning, "plan": data})
     return entries
 
 

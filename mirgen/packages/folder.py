@@ -11,7 +11,15 @@ from typing import Literal, TypeAlias
 
 from mirgen.errors import MirgenError
 from mirgen.packages.carrying import normalized
+from mirgen.packages.journal import (
+    STAGING_PREFIX,
+    is_half_written,
+    left_behind,
+    remove_staging,
+    write_journal,
+)
 from mirgen.packages.manifest import MANIFEST, read_manifest
+from mirgen.runtime.cache_lock import best_effort_lock
 
 Drift: TypeAlias = dict[str, Literal["missing", "changed", "stale"]]
 
@@ -38,11 +46,14 @@ def update_folder(folder: Path, contents: Mapping[str, bytes]) -> Drift:
     """Makes every change or none, and returns what was different."""
     try:
         drift = find_drift(folder, contents)
-        _require_own(folder, drift)
-        if drift:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".mirgen-", dir=folder) as staging:
-                _move_all(_stage(folder, contents, drift, Path(staging)))
+        if drift or is_half_written(folder):
+            with best_effort_lock(folder / f"{STAGING_PREFIX}lock"):
+                # Another run may have held the lock.
+                drift = find_drift(folder, contents)
+                _require_own(folder, drift)
+                with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as staging:
+                    _move_all(_stage(folder, contents, drift, Path(staging)))
+                remove_staging(folder)
     except OSError as error:
         raise MirgenError(
             f"cannot write the package {folder} ({error.strerror}), so it is left as it was"
@@ -54,7 +65,8 @@ def update_folder(folder: Path, contents: Mapping[str, bytes]) -> Drift:
 
 
 def _written_before(folder: Path) -> set[str]:
-    return {MANIFEST, *read_manifest(folder).files} if (folder / MANIFEST).exists() else set()
+    listed = {MANIFEST, *read_manifest(folder).files} if (folder / MANIFEST).exists() else set()
+    return listed | left_behind(folder)
 
 
 def _require_own(folder: Path, drift: Drift) -> None:
@@ -71,6 +83,10 @@ def _stage(
     folder: Path, contents: Mapping[str, bytes], drift: Drift, staging: Path
 ) -> list[tuple[Path, Path]]:
     """Writes the new files aside, and returns the moves that swap them with the old."""
+    old = [name for name in _written_before(folder) if (folder / name).is_file()]
+    write_journal(
+        staging, [*contents.items(), *((one, (folder / one).read_bytes()) for one in old)]
+    )
     moves = []
     for number, (name, state) in enumerate(drift.items()):
         if state != "missing":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,11 @@ import attrs
 from mirgen.codegen.plan import Plan
 from mirgen.errors import MirgenError
 from mirgen.language.declaration import Declaration, Settings
+from mirgen.language.graph import Program
+from mirgen.packages.evidence import differences
+from mirgen.packages.journal import is_half_written
 from mirgen.packages.manifest import TUNING, plain_settings, read_manifest
+from mirgen.packages.meaning import is_comparable, meaning_of
 from mirgen.packages.plan_data import from_data
 from mirgen.packages.spec_files import Spec, declaration_of, load_spec
 from mirgen.runtime.launcher import Launcher
@@ -32,6 +36,8 @@ class _TunedLauncher(Launcher):
 class Package:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
+        if is_half_written(folder):
+            raise MirgenError(f"generating {folder} has not finished; generate the package again")
         manifest = read_manifest(folder)
         self._entries = manifest.operators
         self.tuning = self._folder / TUNING if TUNING in manifest.files else None
@@ -43,12 +49,12 @@ class Package:
 
     def launcher(self, name: str, results: type | None = None) -> Launcher:
         declaration = self._declaration(name)
-        stored: dict[Hashable, Callable[[], Plan]] = {}
+        stored: dict[Hashable, _StoredVariant] = {}
         entries = self._entries[name]["variants"]
         for settings, entry in zip(declaration.variants, entries, strict=False):
             # A spec may list other variants today, say from an environment variable.
             if entry["settings"].items() <= plain_settings(settings).items():
-                stored[variant_key(settings)] = functools.partial(self._plan, entry["plan"])
+                stored[variant_key(settings)] = _StoredVariant(self._folder, entry)
         if self.tuning is None:
             return Launcher(declaration, stored, results, self._folder)
         launcher = _TunedLauncher(declaration, stored, results, self._folder)
@@ -70,27 +76,45 @@ class Package:
             module = importlib.import_module(entry["module"])
             return Spec(Path(str(module.__file__)), module, None)
         if entry["file"] not in self._specs:
-            self._specs[entry["file"]] = load_spec(self._existing(entry["file"]))
+            self._specs[entry["file"]] = load_spec(_existing(self._folder / entry["file"]))
         return self._specs[entry["file"]]
 
-    def _plan(self, data: Any) -> Plan:
-        plan: Plan = from_data(data)
+
+class _StoredVariant:
+    def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
+        self._folder, self._entry = folder, entry
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        plan: Plan = from_data(self._entry["plan"])
         # Several rules may share a kernel's file.
         text = functools.cache(self._text)
         kernels = [attrs.evolve(one, source=text(one.source)) for one in plan.kernels]
         return attrs.evolve(plan, kernels=tuple(kernels))
 
+    def require_written_for(self, program: Program) -> None:
+        if is_comparable(meaning := self._entry.get("meaning")):
+            sign = None if meaning == meaning_of(program) else ""
+        else:
+            sign = next((f" ({one})" for one in differences(program, self.plan)), None)
+        if sign is not None:
+            raise MirgenError(
+                f"{program.label} no longer means what the kernels in {self._folder} were written "
+                f"for{sign}, since its spec or something that it imports has changed; "
+                "generate the package again"
+            )
+
     def _text(self, name: str) -> str:
         try:
-            return self._existing(name).read_text(encoding="utf-8-sig")
+            return _existing(self._folder / name).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise MirgenError(f"cannot read {name} ({error}); generate the package again") from None
 
-    def _existing(self, name: str) -> Path:
-        path = self._folder / name
-        if not path.is_file():
-            raise MirgenError(f"{path} is missing; ship the whole package, or generate it again")
-        return path
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise MirgenError(f"{path} is missing; ship the whole package, or generate it again")
+    return path
 
 
 def load_package(init_file: str) -> Package:

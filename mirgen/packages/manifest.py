@@ -25,7 +25,7 @@ _WIDTH = 100
 class Manifest:
     files: list[str]
     # By name: "module" (stock) or "file" (carried) says where it is declared, and "variants" has
-    # the "settings" and "plan" of each listed variant, in the spec's order.
+    # the "settings", "meaning" and "plan" of each listed variant, in the spec's order.
     operators: dict[str, dict[str, Any]]
 
     def text(self) -> str:

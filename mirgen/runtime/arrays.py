@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -31,6 +31,12 @@ class Library(ABC):
     may_misalign = True
     # What follows an array and a dot, in the text of a shortcut, to give its address.
     address_attribute: str
+    # Tells the library that mirgen has written these arrays, if it keeps count.
+    note_writes: Callable[[Sequence[Any]], None] | None = None
+    # Whether its arrays are views of memory that some other library may reuse at any time.
+    borrows = False
+    # An array that has lost its memory has an address below this, if it can at all.
+    suspect_below = 0
 
     @abstractmethod
     def read(self, array: Any) -> tuple[Any, int]:
@@ -148,6 +154,19 @@ class _CuPy(Library):
         return stack
 
 
+class _Borrowed(_CuPy):
+    borrows = True
+
+    def contiguous_copy(self, array: Any) -> Any:
+        return super().contiguous_copy(array).view(type=self._cupy.ndarray)
+
+
+@cache
+def _borrowed_type(cupy_type: type) -> type:
+    """CuPy's view of a DLPack array. Slices and views of it have this type too."""
+    return type("DLPackArray", (cupy_type,), {"_is_borrowed": True})
+
+
 class _Foreign:
     """Any stream, under the protocol that CuPy takes."""
 
@@ -161,10 +180,13 @@ class _Foreign:
 class _Torch(Library):
     may_misalign = False
     address_attribute = "data_ptr()"
+    # Its address is then its offset in the storage that it had.
+    suspect_below = 2**37
 
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self._grad_enabled = torch.is_grad_enabled
+        self.note_writes = torch._C._increment_version
         if hasattr(torch._C, "_cuda_getCurrentRawStream"):
             # torch.cuda.current_stream() alone costs more than the rest of a launch.
             self.current_stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign]
@@ -172,14 +194,13 @@ class _Torch(Library):
     def read(self, array: Any) -> tuple[Any, int]:
         if array.requires_grad and self._grad_enabled():
             raise MirgenError(NEEDS_GRADIENT)
-        try:
-            return (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
-        except RuntimeError:
-            raise MirgenError("must be a dense tensor that holds data") from None
+        address = self.address(array)
+        return (array.shape, array.stride(), array.dtype, array.device), address
 
     def view(self, array: Any) -> View:
         if array.device.type not in ("cpu", "cuda"):
             raise MirgenError(f"is on {array.device}, but must be on the CPU or a CUDA device")
+        self.address(array)
         name = str(array.dtype).removeprefix("torch.")
         shape = tuple(array.shape)
         device = array.device.index if array.is_cuda else CPU
@@ -195,7 +216,22 @@ class _Torch(Library):
         return array.as_strided(shape, strides)
 
     def address(self, array: Any) -> int:
-        return array.data_ptr()  # type: ignore[no-any-return]
+        """Refuses a tensor whose values are not simply what lies there."""
+        try:
+            address: int = array.data_ptr()
+            array.stride()
+        except RuntimeError:
+            raise MirgenError(f"is {_kind(array)}, but must be dense and hold data") from None
+        if array.is_neg():
+            raise MirgenError("is a view that negates what it holds; pass .resolve_neg()")
+        if address >= self.suspect_below or array.is_meta or not array.numel():
+            return address
+        if address in (0, array.storage_offset() * array.element_size()):
+            raise MirgenError(
+                f"is {_kind(array)} with no storage of its own; pass a plain tensor that holds "
+                "the values, as .to_local() or .wait() gives"
+            )
+        return address
 
     def contiguous_copy(self, array: Any) -> Any:
         return array.detach().clone(memory_format=self._torch.contiguous_format)
@@ -221,6 +257,11 @@ class _Torch(Library):
         return cuda.stream(stream)  # type: ignore[no-any-return]
 
 
+def _kind(tensor: Any) -> str:
+    name = type(tensor).__name__
+    return f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"
+
+
 NUMPY = _NumPy()
 
 
@@ -232,6 +273,8 @@ def _adapter(kind: type[Library]) -> Library:
 def _find_library(array_type: type) -> Library | None:
     if issubclass(array_type, np.ndarray):
         return NUMPY
+    if hasattr(array_type, "_is_borrowed"):
+        return _adapter(_Borrowed)
     for module, name, kind in (("torch", "Tensor", _Torch), ("cupy", "ndarray", _CuPy)):
         if module in sys.modules and issubclass(array_type, getattr(sys.modules[module], name)):
             return _adapter(kind)
@@ -251,7 +294,7 @@ def adopt(value: Any) -> Any:
             return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
         import cupy
 
-        return cupy.from_dlpack(value)
+        return cupy.from_dlpack(value).view(type=_borrowed_type(cupy.ndarray))
     except ImportError:
         raise MirgenError(
             "is a DLPack array, which needs CuPy: install mirgen[cu12] or [cu13]"

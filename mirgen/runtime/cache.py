@@ -13,7 +13,13 @@ from mirgen.runtime.targets import Target
 
 _Version = tuple[int, int]
 
+_WRITE_ATTEMPTS = 100
+
 _first_to_warn: dict[Path, object] = {}
+
+
+class UnwritableCacheError(MirgenError):
+    pass
 
 
 def cache_folder() -> Path:
@@ -52,11 +58,13 @@ def fetch_cubin(
     options: tuple[str, ...] = (),
     force: bool = False,
     driver_version: _Version | None = None,
+    must_store: bool = False,
 ) -> Cubin:
     """The cubin of `source`, from the cache if it is there, or else compiled and stored.
 
     `label` names the variant in errors, and `force` compiles even on a hit. Given a
-    `driver_version`, the result is a cubin that such a driver can load.
+    `driver_version`, the result is a cubin that such a driver can load. A cache that cannot be
+    written gives a warning, or with `must_store` an `UnwritableCacheError`.
     """
     path = _entry_path(source, target, options)
 
@@ -74,10 +82,17 @@ def fetch_cubin(
             if cubin := usable_entry():  # The lock's last holder compiled it.
                 return cubin
             cubin = compile_cubin(source, target, options)
-            _publish(path, cubin)
-            return cubin
+            failure = _publish(path, cubin)
     except MirgenError as error:
         raise MirgenError(f"{label}: {error}") from error.__cause__
+    if failure and must_store:
+        raise UnwritableCacheError(
+            f"cannot write to the cache {cache_folder()} ({failure.strerror}); "
+            "set MIRGEN_CACHE_DIR to a writable folder"
+        )
+    if failure:
+        _warn_unwritable(cache_folder(), failure.strerror)
+    return cubin
 
 
 def _entry_path(source: str, target: Target, options: tuple[str, ...]) -> Path:
@@ -91,11 +106,17 @@ def _read(path: Path) -> Cubin | None:
         return None
 
 
-def _publish(path: Path, cubin: Cubin) -> None:
-    try:
-        write_atomically(path, encode_entry(path.stem, cubin))
-    except OSError as error:
-        _warn_unwritable(cache_folder(), error.strerror)
+def _publish(path: Path, cubin: Cubin) -> OSError | None:
+    for attempt in range(_WRITE_ATTEMPTS):
+        try:
+            write_atomically(path, encode_entry(path.stem, cubin))
+            break
+        except OSError as error:
+            # `mirgen cache clear` may take the draft or its folder away, even as that is made.
+            is_race = isinstance(error, FileNotFoundError | FileExistsError)
+            if not is_race or attempt == _WRITE_ATTEMPTS - 1:
+                return error
+    return None
 
 
 def write_atomically(path: Path, contents: bytes) -> None:

@@ -62,6 +62,13 @@ class Call:
         given_slots = {one.slot for one in operands}
         overlaps = guard_overlaps(self.variant, self.bindings, self._scratch, given_slots)
         self.checks = Checks(ranges, element_masks(operands), overlaps)
+        self.arrays = {one.slot: one.library for one in operands if one.library}
+        self.lender = next((one for one in self.arrays.values() if one.borrows), None)
+        # What to tell of writes, with the slots of the arrays that it counts them for.
+        self.counted: dict[Callable[[Sequence[Any]], None], list[int]] = {}
+        for slot in overlaps.written_slots:
+            if note_writes := self.arrays[slot].note_writes:
+                self.counted.setdefault(note_writes, []).append(slot)
         self._first_free_slot = next(slots)
         self._runners: dict[Hashable, KernelRunner] = {}
         self.shortcut: Callable[..., Any] | None = None
@@ -88,6 +95,8 @@ class Call:
     def run(self, numbers: list[Any], leaves: list[Any], stream: Any) -> None:
         """Checks what may change between calls, allocates into `leaves`, and launches."""
         self.checks.run(numbers)
+        for note_writes, slots in self.counted.items():
+            note_writes([leaves[slot] for slot in slots])
         device = self.device
         if device == CPU:
             self._run_on_cpu(numbers, leaves, stream)
@@ -100,7 +109,13 @@ class Call:
             with self.library.allocating(device, stream):
                 self._allocate_outputs(numbers, leaves)
                 self.workspace.provide(numbers, leaves)
+        if self.lender is None:
+            runner.run(numbers, handle)
+            return
+        # The owner of a DLPack array readied it for CuPy's stream, and knows of no launch.
+        gpu(device).order(self.lender.current_stream(device), handle)
         runner.run(numbers, handle)
+        gpu(device).hold([leaves[slot] for slot, own in self.arrays.items() if own.borrows], handle)
 
     def _run_on_cpu(self, numbers: list[Any], leaves: list[Any], stream: Any) -> None:
         if stream is not None:
@@ -146,7 +161,8 @@ def results_type(keys: tuple[str, ...], declared: type | None) -> Any:
 
 @cache
 def _named_tuple(keys: tuple[str, ...]) -> Any:
-    kind: Any = collections.namedtuple("Results", keys)  # type: ignore[misc]
+    make: Any = collections.namedtuple
+    kind = make("Results", keys)
     # No module holds the class, so pickle could not find it.
     kind.__reduce__ = lambda results: (_results, (keys, *results))
     return kind

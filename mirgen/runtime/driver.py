@@ -15,7 +15,7 @@ from ctypes import (
     pointer,
 )
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mirgen.errors import MirgenError
 from mirgen.runtime.cache import fetch_cubin
@@ -23,6 +23,9 @@ from mirgen.runtime.libcuda import Constant, LaunchAttribute, LaunchConfig, chec
 from mirgen.runtime.libcuda import api as api
 from mirgen.runtime.targets import target_of
 from mirgen.runtime.tensor_maps import Matrices, encode_for_gpu
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
@@ -150,7 +153,45 @@ class Gpu:
         return run
 
     def tensor_map(self, address: int, matrices: Matrices, box: tuple[int, int]) -> bytes:
-        return encode_for_gpu(self._api, address, matrices, box)
+        # A repeated call writes its maps before it looks at the context.
+        with self.current():
+            return encode_for_gpu(self._api, address, matrices, box)
+
+    def _is_capturing(self, stream: int) -> bool:
+        status = c_int()
+        check(self._api.cuStreamIsCapturing(c_void_p(stream), byref(status)))
+        return status.value != 0
+
+    def _event_after(self, stream: int) -> c_void_p:
+        event = c_void_p(fetch(c_void_p, self._api.cuEventCreate, Constant.EVENT_DISABLE_TIMING))
+        check(self._api.cuEventRecord(event, c_void_p(stream)))
+        return event
+
+    def _wait_for(self, event: c_void_p, *held: object) -> None:
+        """On the host. Whatever is `held` lives until then."""
+        with self.current(), self._outside_capture():
+            check(self._api.cuEventSynchronize(event))
+            check(self._api.cuEventDestroy_v2(event))
+
+    def finish(self, stream: int) -> None:
+        """Waits for what is queued on the stream, unless it is only being captured."""
+        with self.current():
+            if not self._is_capturing(stream):
+                self._wait_for(self._event_after(stream))
+
+    def order(self, earlier: int, later: int) -> None:
+        """Has one stream wait for what is queued on another."""
+        with self.current():
+            if earlier != later and not (self._is_capturing(later) or self._is_capturing(earlier)):
+                event = self._event_after(earlier)
+                check(self._api.cuStreamWaitEvent(c_void_p(later), event, 0))
+                check(self._api.cuEventDestroy_v2(event))
+
+    def hold(self, arrays: object, stream: int) -> None:
+        """Keeps arrays alive until what is queued on the stream has run, and returns at once."""
+        with self.current():
+            if not self._is_capturing(stream):
+                _keeper().submit(self._wait_for, self._event_after(stream), arrays)
 
     def fill(self, address: int, word: int, count: int, stream: int) -> None:
         memset = self._api.cuMemsetD32Async
@@ -162,6 +203,13 @@ class Gpu:
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         memcpy = self._api.cuMemcpyDtoDAsync_v2
         check(memcpy(c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream)))
+
+
+@cache
+def _keeper() -> Executor:
+    from concurrent.futures import ThreadPoolExecutor  # Few processes need it.
+
+    return ThreadPoolExecutor(1, "mirgen-keeper")
 
 
 @cache

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mirgen.codegen.plan import Plan
 from mirgen.errors import MirgenError
 from mirgen.language import builder, tracing
 from mirgen.language.declaration import Declaration, Settings
@@ -20,7 +19,7 @@ from mirgen.runtime.packing import picker
 from mirgen.runtime.pytorch import is_compiling, run_while_compiling
 from mirgen.runtime.record import note_use
 from mirgen.runtime.shortcut import MISS, Shortcut, write_shortcut
-from mirgen.runtime.variant import Variant, variant_key
+from mirgen.runtime.variant import Stored, Variant, variant_key
 
 # A server sees every token count in time, so plans are dropped oldest first.
 _MAX_CALLS = 1024
@@ -52,7 +51,7 @@ class Launcher:
     def __init__(
         self,
         declaration: Declaration,
-        stored: Mapping[Hashable, Callable[[], Plan]] | None = None,
+        stored: Mapping[Hashable, Stored] | None = None,
         results: type | None = None,
         package: Path | None = None,
     ) -> None:
@@ -177,7 +176,7 @@ class Launcher:
         shortcut = call.shortcut
         result = MISS if shortcut is None else shortcut(arguments, out, stream, workspace)
         # A shortcut may be stricter than its plan: about PyTorch's inference mode, for one.
-        if result is MISS and (runner := call.runner):
+        if result is MISS and call.lender is None and (runner := call.runner):
             shortcut = call.shortcut = write_shortcut(
                 call, runner, self._takes_slots, arguments, out, workspace
             )

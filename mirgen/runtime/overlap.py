@@ -30,6 +30,7 @@ class OverlapGuard:
         may_coincide: Callable[[Placement, Placement], bool],
     ) -> None:
         self._may_coincide = may_coincide
+        self.written_slots = [one.slot for one in written]
         self.pairs: list[Pair] = []
         for place, first in enumerate(written):
             for second in [*written[place + 1 :], *read]:

@@ -12,6 +12,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 from mirgen.codegen.rendering import render
+from mirgen.errors import MirgenError
 from mirgen.runtime.arrays import library_of, stream_on
 from mirgen.runtime.call import Call
 from mirgen.runtime.execution import KernelRunner, Step
@@ -130,6 +131,10 @@ def write_shortcut(
         vector_masks=tuple(sorted({mask for step in runner.steps for mask in step.masks})),
         steps=steps,
         copies=bool(call.bindings.copies),
+        floors=tuple(
+            (slot, own.suspect_below) for slot, own in call.arrays.items() if own.suspect_below
+        ),
+        counted=tuple(map(tuple, call.counted.values())),
     )
     # A copy of the code, in which the interpreter caches the places of one set of globals.
     return FunctionType(code.replace(), names)
@@ -142,6 +147,7 @@ def _globals(call: Call, runner: KernelRunner) -> dict[str, Any]:
         "before": [one.low for one in call.checks.overlaps.pairs],
         "after": [one.high for one in call.checks.overlaps.pairs],
         "allocate": call.allocators,
+        "note_writes": list(call.counted),
         "offset": call.workspace.offsets,
     }
     return {
@@ -156,6 +162,7 @@ def _globals(call: Call, runner: KernelRunner) -> dict[str, Any]:
         "checked": None,
         "current_stream": call.library.current_stream,
         "device": runner.device,
+        "hold_data": _hold_data,
         "is_current": runner.device.context_test(),
         "lock": runner.lock,
         "options": runner.device.options,
@@ -164,6 +171,16 @@ def _globals(call: Call, runner: KernelRunner) -> dict[str, Any]:
         "runner": runner,
         "stream_on": stream_on,
     }
+
+
+def _hold_data(*arrays: Any) -> bool:
+    try:
+        for array in arrays:
+            if library := library_of(type(array)):
+                library.address(array)
+    except MirgenError:
+        return False
+    return True
 
 
 def _outline(step: Step, index: int, names: dict[str, Any]) -> _StepOutline:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 from mirgen.codegen.build import build_plan
 from mirgen.codegen.plan import Plan
@@ -22,9 +23,18 @@ def variant_key(settings: Settings) -> Hashable:
     return frozenset((name, type(value), value, repr(value)) for name, value in settings.items())
 
 
+class Stored(Protocol):
+    """A variant's kernels in a generated package."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    def require_written_for(self, program: Program) -> None: ...
+
+
 class Variant:
     def __init__(
-        self, declaration: Declaration, settings: Settings, stored: Callable[[], Plan] | None = None
+        self, declaration: Declaration, settings: Settings, stored: Stored | None = None
     ) -> None:
         self.declaration = declaration
         self.settings = settings
@@ -38,14 +48,18 @@ class Variant:
     @cached_property
     def program(self) -> Program:
         with watching(self.declaration, self.settings):
-            return trace(self.declaration, self.settings)
+            program = trace(self.declaration, self.settings)
+        if self._stored is not None:
+            self._stored.require_written_for(program)
+        return program
 
     @cached_property
     def plan(self) -> Plan:
         """Tuned kernels, or else a generated package's own, or else newly written ones."""
+        program = self.program
         if os.environ.get(TUNING_VARIABLE) or self.packaged_tuning:
             from mirgen.tuning.plans import tuned_plan
 
             if plan := tuned_plan(self, is_stored=self._stored is not None):
                 return plan
-        return build_plan(self.program) if self._stored is None else self._stored()
+        return build_plan(program) if self._stored is None else self._stored.plan

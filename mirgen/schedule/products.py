@@ -22,10 +22,11 @@ from mirgen.schedule.product_costs import (
 from mirgen.schedule.tiling import PANEL, Problem, Tiling
 
 _HOPPER_SHARED = 228 * 1024
-# What every target gives a block.
+# The least that any target's multiprocessor has, and what it gives one block.
+_PORTABLE_MULTIPROCESSOR = 100 * 1024
 PORTABLE_SHARED = 99 * 1024
-# The driver's 1 KiB, and the barriers.
-_SHARED_OVERHEAD = 2048
+# What the driver takes for each block; and that with Hopper's barriers.
+_RESERVED_SHARED, _SHARED_OVERHEAD = 1024, 2048
 _MAX_STAGES = 8
 
 # Tokens, teams, slots, split and units. Which is best depends mostly on how full the last wave is.
@@ -227,8 +228,10 @@ def fit(
     cluster: int = 1,
 ) -> Tiling:
     """The tiling with as many stages as fit. Stages shrink until there are three."""
-    budget = _HOPPER_SHARED // blocks - _SHARED_OVERHEAD
-    budget = budget if hopper else min(budget, PORTABLE_SHARED)
+    if hopper:
+        budget = _HOPPER_SHARED // blocks - _SHARED_OVERHEAD
+    else:
+        budget = _PORTABLE_MULTIPROCESSOR // blocks - _RESERVED_SHARED
     depth = max(1, slots // problem.products)
     # However few its tokens, a wgmma holds up decoding for as long as two mma.sync do. FP4 as
     # stored is also cheaper to decode for mma.sync, which can take K in any order.
@@ -245,4 +248,6 @@ def fit(
             tiling = attrs.evolve(tiling, units=fewer, stages=_MAX_STAGES)
         else:
             tiling = attrs.evolve(tiling, split=tiling.split // 2, stages=_MAX_STAGES)
+    if not hopper and blocks > 1 and tiling.stages < 2:
+        return fit(problem, hopper, tokens, teams, slots, split, units, blocks - 1, cluster)
     return attrs.evolve(tiling, cluster=cluster)

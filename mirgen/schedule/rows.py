@@ -56,15 +56,18 @@ def store_length(store: Store) -> int:
     return static_size(store.value.shape[:-1]) * store.quantized[1]
 
 
+def row_length(launch: RowLaunch) -> int:
+    """The most values per row that a launch stores or reduces."""
+    reduced = filter(reduces_neighbours, reachable(launch.roots))
+    lengths = [static_size(node.inputs[0].shape) for node in reduced]
+    return max(*map(store_length, launch.stores), *lengths, 1)
+
+
 def choose_rows(launch: RowLaunch) -> RowSchedule:
     asked = launch.schedule
     nodes = reachable(launch.roots)
     reduced = [node for node in nodes if reduces_neighbours(node)]
-    length = max(
-        *map(store_length, launch.stores),
-        *(static_size(node.inputs[0].shape) for node in reduced),
-        1,
-    )
+    length = row_length(launch)
     vector = asked.vector or _vector(launch, length)
     width = min(vector, power_of_two_in(length))
     chunks = length // width

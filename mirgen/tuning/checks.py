@@ -18,7 +18,7 @@ from mirgen.runtime.variant import Variant
 from mirgen.tuning.candidates import PlanLauncher
 from mirgen.tuning.inputs import Inputs
 
-Check: TypeAlias = Callable[[PlanLauncher], None]
+Check: TypeAlias = Callable[[PlanLauncher], object]
 
 _GROUPS = 3
 # More than one batch of a product's epilogue, and no whole number of tiles or blocks.

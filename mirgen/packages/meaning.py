@@ -1,0 +1,75 @@
+"""A digest of what a program computes, which ties a stored plan to the spec that it came from."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import attrs
+
+from mirgen.codegen.template_kernel import authors_lines, is_stock, write_template_kernel
+from mirgen.language.dims import Extent
+from mirgen.language.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch
+from mirgen.language.types import DType, Format
+
+# Raise it when an unchanged spec gets another digest, as it does if the graph of a stock operator
+# or of `mg.quantize` changes. Packages of another revision are judged by their kernels' text.
+REVISION = 1
+
+
+def meaning_of(program: Program) -> str:
+    """Names of variables, comments, unused values and the schedule do not count."""
+    # Nodes and buffers stand as their places in `met`.
+    met: list[Node | Buffer] = []
+    places: dict[Node | Buffer, int] = {}
+
+    def plain(value: Any) -> object:
+        if isinstance(value, Node | Buffer):
+            if value not in places:
+                places[value] = len(met)
+                met.append(value)
+            return places[value]
+        if isinstance(value, tuple | list):
+            return [plain(one) for one in value]
+        if isinstance(value, Extent):
+            return value.term
+        if isinstance(value, DType):
+            return value.name
+        if isinstance(value, Format):
+            return plain(attrs.astuple(value, recurse=False)[1:])
+        if isinstance(value, RowLaunch):
+            return plain(value.stores)
+        if isinstance(value, TemplateLaunch):
+            return plain(_template(program, value))
+        if attrs.has(type(value)):
+            return plain(attrs.astuple(value, recurse=False))
+        return int(value) if isinstance(value, int) else value
+
+    spanning = sorted(program.declaration.spanning_dims(program.settings))
+    whole = plain([spanning, program.launches, [*program.results.items()]])
+    # The list grows meanwhile. Recursion would not do, since chains are thousands long.
+    graph = [plain(_members(one)) for one in met]
+    return f"{REVISION}:{hashlib.sha256(repr([whole, graph]).encode()).hexdigest()[:32]}"
+
+
+def is_comparable(meaning: str | None) -> bool:
+    return str(meaning).startswith(f"{REVISION}:")
+
+
+def _members(one: Node | Buffer) -> list[Any]:
+    if isinstance(one, Node):
+        return [one.op, one.inputs, one.shape, one.dtype, one.detail]
+    name = None if one.role == "temporary" else one.name
+    return [name, one.dtype, one.shape, one.role, one.addressing, one.bank, one.partial, one.zeroed]
+
+
+def _template(program: Program, launch: TemplateLaunch) -> list[Any]:
+    arrays = [
+        [*part.items()] for part in (launch.sizes, launch.values, launch.inputs, launch.outputs)
+    ]
+    if is_stock(launch):
+        # A release may rewrite it, and a package then keeps the kernel that it has.
+        return [*arrays, launch.declaration.label(launch.settings)]
+    kernel = write_template_kernel(program, launch)
+    geometry = [kernel.grid, kernel.block, kernel.shared_bytes, bool(kernel.cleared)]
+    return [*arrays, geometry, authors_lines(launch)]
