@@ -1,6 +1,7 @@
 """The default tilings of products, and the edges of their tiles, main loops and rings."""
 
 import itertools
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -221,3 +222,30 @@ def test_the_ring_of_stages_wraps_with_gathered_rows(backend):
     indices, rows, offsets = np.array([[0, 1], [2, 1], [1, 0]], np.int32)
     for y in each_schedule(backend, gathered, x, ids, bank, rows, offsets, sample=True):
         assert_product(y, grouped_product(x[ids], bank, indices, rows, offsets)[0])
+
+
+@pytest.mark.parametrize("weight", [mg.bf16, mg.nvfp4, mg.nvfp4.packed, mg.mxfp8], ids=str)
+def test_the_blocks_of_a_portable_kernel_fit_every_multiprocessor(weight):
+    settings = {"in_features": 4096, "out_features": 4096, "weight": weight}
+    launcher = linear._launcher
+    kernels = launcher.variant(launcher.declaration.complete(settings)).plan.kernels
+    pattern = r"__launch_bounds__\(MATH_THREADS, (\d)\)"
+    shares = [
+        (int(re.search(pattern, one.source)[1]), one.shared_bytes)
+        for one in kernels
+        if one.runs_on(89)
+    ]
+    # sm_89 and sm_120 have 100 KiB, of which the driver takes 1 KiB for each block.
+    assert all(blocks * (size + 1024) <= 100 * 1024 for blocks, size in shares)
+    assert max(blocks for blocks, _ in shares) == 2
+
+
+def test_a_stage_is_fenced_before_it_is_freed_unless_wgmma_has_waited():
+    settings = {"in_features": 4096, "out_features": 4096, "weight": mg.nvfp4}
+    launcher = linear._launcher
+    kernels = launcher.variant(launcher.declaration.complete(settings)).plan.kernels
+    loading = [one.source for one in kernels if one.schedule.startswith("tma_")]
+    assert loading
+    for source in loading:
+        assert re.search(r"void free\(\) const {\s+fence_async_proxy\(\);\s+barrier_arrive", source)
+        assert source.count("barrier_arrive(&control.freed") == 1

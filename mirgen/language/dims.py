@@ -172,11 +172,14 @@ class Extent:
     __le__, __ge__ = _ordering("less_equal"), _ordering("less_equal", swapped=True)
 
 
-_COMPARABLE: tuple[type, ...] = (int, Extent, float, np.number)
+_COMPARABLE: Any = (int, Extent, float, np.number)
 
 
 class ShownShape(tuple[Any, ...]):
-    """A shape as a spec sees it. Ranks and static sizes settle a comparison wherever they can."""
+    """A shape as a spec sees it. Two of them are equal if they have the same sizes in every call.
+
+    It refuses to say whether a run-time size is a number written out, as in `x.shape == (1, 64)`.
+    """
 
     __slots__ = ()
     __hash__ = tuple.__hash__
@@ -197,7 +200,13 @@ def _same_shape(shape: Shape, other: object, must_know: bool) -> bool:
         return False
     pairs = zip(shape, map(resolve, other), strict=True)
     unlike = [pair for pair in pairs if pair[0] != pair[1]]
-    if must_know and unlike and all(run_time_axes(pair) for pair in unlike):
+    is_literal = not isinstance(other, ShownShape)
+    if (
+        must_know
+        and is_literal
+        and unlike
+        and all(len(run_time_axes(pair)) == 1 for pair in unlike)
+    ):
         raise mistake(
             "whether {} is {} is not known until the call, so Python cannot branch on it".format(
                 *unlike[0]

@@ -221,7 +221,7 @@ class _Torch(Library):
             address: int = array.data_ptr()
             array.stride()
         except RuntimeError:
-            raise MirgenError(f"is {_kind(array)}, but must be dense and hold data") from None
+            raise MirgenError(f"must be a dense tensor that holds data, not {_kind(array)} like this") from None
         if array.is_neg():
             raise MirgenError("is a view that negates what it holds; pass .resolve_neg()")
         if address >= self.suspect_below or array.is_meta or not array.numel():
