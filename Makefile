@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# CuPy and NVRTC must not be of a newer CUDA major version than the driver. No driver means cu12.
+# CuPy must not be of a newer CUDA major version than the driver. No driver means cu12.
 DRIVER_IS_CUDA_13 := $(shell $(PYTHON) -c 'from ctypes import *; version = c_int(); \
 	CDLL("libcuda.so.1").cuDriverGetVersion(byref(version)); print(version.value >= 13000)' 2>/dev/null)
 CUDA_EXTRA ?= $(if $(filter True,$(DRIVER_IS_CUDA_13)),cu13,cu12)

@@ -36,7 +36,7 @@ def stall(*_):
 {prelude}
 cubin = fetch_cubin({source!r}, DEFAULT_TARGET, label="fill")
 assert cubin.image.startswith(b"\\x7fELF")
-print("compiled" if sys.modules.get("cuda.bindings.nvrtc") else "hit")
+print("compiled" if "libnvrtc" in open("/proc/self/maps").read() else "hit")
 """
 STALL_BEFORE_RENAME = "on_event('os.rename', stall)"
 ANNOUNCE_WAITING = """
@@ -105,7 +105,7 @@ def failing_with(code):
 
 
 def pretend_nvrtc_is(version, monkeypatch):
-    monkeypatch.setattr(cache, "nvrtc_version", lambda: version)
+    monkeypatch.setattr(cache, "nvrtc_version", lambda target: version)
     monkeypatch.setattr(
         cache, "compile_cubin", lambda *a: attrs.evolve(compile_cubin(*a), nvrtc_version=version)
     )
@@ -140,7 +140,6 @@ def test_a_moved_cache_serves_with_no_nvrtc_and_no_writes(folder, monkeypatch, s
     monkeypatch.setenv("MIRGEN_CACHE_DIR", str(folder.rename(folder.with_name("moved"))))
     # Root ignores permission bits, so any attempt to write ends the process.
     child = spawn("""
-sys.modules['cuda'] = None
 on_event('open', lambda path, mode, flags: flags & (os.O_WRONLY | os.O_RDWR) and os._exit(1))
 for event in 'os.mkdir', 'os.rename', 'os.remove', 'os.utime':
     on_event(event, lambda *_: os._exit(1))
@@ -229,12 +228,18 @@ def test_an_entry_too_new_for_the_driver_is_rebuilt(monkeypatch):
     assert fetch(driver_version=(12, 4)).nvrtc_version == fetch().nvrtc_version == (12, 9)
 
 
-@pytest.mark.parametrize("no_compile", ["0", "1"])
-def test_nvrtc_too_new_for_the_driver_names_both_and_the_extra(no_compile, monkeypatch):
+@pytest.mark.parametrize(
+    ("no_compile", "advice"),
+    [
+        ("0", "`pip install --upgrade nvidia-cuda-nvrtc-cu12`"),
+        ("1", "`MIRGEN_NO_COMPILE=0 MIRGEN_NVRTC=12 mirgen warm --force --arch sm_90a`"),
+    ],
+)
+def test_nvrtc_too_new_for_the_driver_names_both_and_the_cure(no_compile, advice, monkeypatch):
     pretend_nvrtc_is((13, 0), monkeypatch)
     fetch()
     monkeypatch.setenv("MIRGEN_NO_COMPILE", no_compile)
-    with pytest.raises(MirgenError, match=r"CUDA 12\.4 .* NVRTC 13\.0.* cu12 extra"):
+    with pytest.raises(MirgenError, match=rf"CUDA 12\.4 .* NVRTC 13\.0.*{advice}"):
         fetch(driver_version=(12, 4))
 
 

@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 from spec_texts import snapshot, write, write_spec
 
-from mirgen.errors import MirgenError
-from mirgen.runtime import nvrtc
+from mirgen.runtime import libnvrtc
 
 pytestmark = pytest.mark.usefixtures("instant_compiler")
 
@@ -74,10 +73,7 @@ def test_no_command_makes_a_cache(mirgen):
 
 
 def test_doctor_needs_nvrtc_or_else_a_warm_cache(mirgen, monkeypatch):
-    def missing():
-        raise MirgenError("cannot load NVRTC")
-
-    monkeypatch.setattr(nvrtc, "_load", missing)
+    monkeypatch.setattr(libnvrtc, "_paths", lambda major: [])
     assert "PROBLEM  NVRTC" in mirgen("doctor", 1)
     monkeypatch.setenv("MIRGEN_NO_COMPILE", "1")
     shown = mirgen("doctor", 1)

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from spec_texts import snapshot
 
 ROOT = Path(__file__).parent.parent
@@ -68,3 +70,29 @@ def test_an_installed_copy_does_the_main_job(tmp_path, publish):
     run(*mirgen, "generate", ROOT / "examples/norm_spec.py", "--out", "my_kernels", **user)
     assert "2 compiled" in run(*mirgen, "warm", "my_kernels", "--arch", "sm_80", **user)
     assert run(sys.executable, "-c", CALL, **user) == f"6.0 {site / 'mirgen/__init__.py'}\n"
+
+
+def requirements_with(*extras):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    optional = [line for extra in extras for line in project["optional-dependencies"][extra]]
+    return [Requirement(line) for line in project["dependencies"] + optional]
+
+
+def test_a_plain_install_takes_only_nvrtc_12_from_nvidia():
+    names = [one.name for one in requirements_with() if one.name.startswith(("nvidia", "cuda"))]
+    assert names == ["nvidia-cuda-nvrtc-cu12"]
+
+
+@pytest.mark.parametrize(
+    ("package", "version"),
+    [
+        ("nvidia-cuda-nvrtc-cu12", "12.8.93"),  # PyTorch 2.9.1
+        ("nvidia-cuda-runtime-cu12", "12.8.90"),
+        ("nvidia-cuda-nvrtc", "13.0.88"),  # PyTorch 2.14.1
+        ("nvidia-cuda-runtime", "13.0.96"),
+        ("cuda-bindings", "13.0.3"),
+    ],
+)
+def test_no_extra_excludes_what_pytorch_pins(package, version):
+    every = requirements_with("cu12", "cu13", "torch", "checkpoints", "transformers", "dev")
+    assert all(version in one.specifier for one in every if one.name == package)

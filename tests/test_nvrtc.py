@@ -1,8 +1,6 @@
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 
@@ -98,20 +96,6 @@ def test_errors_from_the_other_stages_are_shown():
 def test_a_target_newer_than_nvrtc_says_what_to_install():
     with pytest.raises(MirgenError, match=r"NVRTC \d+\.\d+ does not know sm_990a.*pip install"):
         compile_cubin(kernel(""), parse_target("sm_990"))
-
-
-def fail_to_open_library():
-    raise RuntimeError("libnvrtc.so: no such file")
-
-
-@pytest.mark.parametrize(
-    "bindings",
-    [None, SimpleNamespace(nvrtcVersion=fail_to_open_library)],
-    ids=["no bindings", "no library"],
-)
-def test_missing_nvrtc_says_what_to_install(bindings, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", bindings)
-    assert "pip install 'cuda-bindings[all]'" in error_of(kernel(""))
 
 
 def test_threads_do_not_mix_their_programs():

@@ -10,15 +10,22 @@ import typer
 from mirgen.cli.cache_files import own_files
 from mirgen.emulator.compiler import find_compiler
 from mirgen.errors import MirgenError
-from mirgen.runtime.cache import cache_folder, may_compile, require_loadable
+from mirgen.runtime.cache import (
+    cache_folder,
+    may_compile,
+    require_loadable,
+    require_loadable_entries,
+)
 from mirgen.runtime.cpu import cpu_backend
 from mirgen.runtime.driver import api, driver_version, gpu, gpu_count
-from mirgen.runtime.nvrtc import compile_cubin, nvrtc_version
+from mirgen.runtime.libnvrtc import REQUIREMENTS, Nvrtc, find_nvrtc, requested_major
+from mirgen.runtime.nvrtc import compile_cubin
 from mirgen.runtime.targets import DEFAULT_TARGET, Target
 from mirgen.tuning.plans import named_tuning
 
-_PACKAGES = ("mirgen", "cuda-bindings", "numpy", "torch", "transformers", "safetensors")
+_PACKAGES = ("mirgen", "numpy", "torch", "transformers", "safetensors")
 _CUPY_PACKAGES = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
+_NVRTC_12, _NVRTC_13 = "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc"
 _EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 _COLORS = {"ok": "green", "note": "yellow", "PROBLEM": "red"}
 
@@ -31,6 +38,7 @@ def doctor() -> None:
         _report("Variables", _variables),
         _report("GPU", _gpus, needed=gpu_count() > 0),
         _report("NVRTC", _nvrtc, needed=may_compile()),
+        _report("CuPy", _cupy, needed=False),
         _report("Cache", _cache),
         _report("Emulator", _emulator, needed=os.environ.get("MIRGEN_BACKEND") == "emulator"),
     ]
@@ -47,14 +55,15 @@ def _report(subject: str, examine: Callable[[], str], needed: bool = True) -> st
     return verdict
 
 
-def _packages() -> str:
+def _installed(*names: str) -> dict[str, str]:
+    """The versions of those packages that are installed."""
     from importlib import metadata  # Slow to import, and few commands need it.
 
-    versions = {
-        name: found.version
-        for name in (*_PACKAGES, *_CUPY_PACKAGES)
-        for found in metadata.distributions(name=name)
-    }
+    return {name: found.version for name in names for found in metadata.distributions(name=name)}
+
+
+def _packages() -> str:
+    versions = _installed(*_PACKAGES, *_CUPY_PACKAGES)
     cupys = [name for name in _CUPY_PACKAGES if name in versions]
     if len(cupys) > 1:
         raise MirgenError(f"{' and '.join(cupys)} overwrite each other; install only one")
@@ -65,6 +74,7 @@ def _packages() -> str:
 def _variables() -> str:
     cpu_backend()
     named_tuning()
+    requested_major()
     names = [one for one in os.environ if one.startswith(("MIRGEN_", "CUDA_VISIBLE_DEVICES"))]
     return " ".join(f"{name}={os.environ[name]}" for name in sorted(names)) or "none set"
 
@@ -80,12 +90,33 @@ def _local_targets() -> list[Target]:
 
 
 def _nvrtc() -> str:
-    version, targets = nvrtc_version(), _local_targets() or [DEFAULT_TARGET]
-    if gpu_count():
-        require_loadable(driver_version(), version)
-    for target in targets:
+    served: dict[Nvrtc, list[str]] = {}
+    for target in _local_targets() or [DEFAULT_TARGET]:
+        nvrtc = find_nvrtc(target)
+        if gpu_count():
+            require_loadable(driver_version(), nvrtc.version)
         compile_cubin(_EMPTY_KERNEL, target)
-    return "{}.{} compiles for {}".format(*version, ", ".join(map(str, targets)))
+        served.setdefault(nvrtc, []).append(target.name)
+    return "; ".join(
+        "{}.{} compiles for {} ({})".format(*nvrtc.version, ", ".join(names), nvrtc.path)
+        for nvrtc, names in served.items()
+    )
+
+
+def _cupy() -> str:
+    """CuPy takes the newest NVRTC wheel, whatever its own version and the driver's."""
+    found = _installed(*_CUPY_PACKAGES, _NVRTC_12, _NVRTC_13)
+    if "cupy-cuda12x" in found and _NVRTC_13 in found:
+        raise MirgenError(
+            "cupy-cuda12x will compile its own kernels with NVRTC 13, which a CUDA 12 driver "
+            f"cannot load; unless PyTorch needs it, run `pip uninstall {_NVRTC_13}`"
+        )
+    if "cupy-cuda13x" in found and _NVRTC_12 in found and _NVRTC_13 not in found:
+        raise MirgenError(
+            "cupy-cuda13x will compile its own kernels with NVRTC 12; "
+            f"run `pip install {REQUIREMENTS[13]}`"
+        )
+    return "no other version's NVRTC is in its way" if found.keys() & _CUPY_PACKAGES else "none"
 
 
 def _cache() -> str:
@@ -110,7 +141,7 @@ def _cache() -> str:
         builders = [version for name, version in cubins if name == target.name]
         if not builders:
             raise MirgenError(f"MIRGEN_NO_COMPILE is set, but {folder} has no kernel for {target}")
-        require_loadable(driver_version(), max(builders))
+        require_loadable_entries(driver_version(), max(builders), target)
     return f"{folder} is only read; kernels: {len(cubins)}"
 
 

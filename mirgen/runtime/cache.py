@@ -8,6 +8,7 @@ from pathlib import Path
 from mirgen.errors import MirgenError
 from mirgen.runtime.cache_entry import decode_entry, encode_entry, entry_key
 from mirgen.runtime.cache_lock import best_effort_lock
+from mirgen.runtime.libnvrtc import REQUIREMENTS, requested_major
 from mirgen.runtime.nvrtc import Cubin, compile_cubin, nvrtc_version
 from mirgen.runtime.targets import Target
 
@@ -69,7 +70,7 @@ def fetch_cubin(
     try:
         _require_compiling_allowed(path, target, driver_version)
         if driver_version:
-            require_loadable(driver_version, nvrtc_version())
+            require_loadable(driver_version, nvrtc_version(target))
         with best_effort_lock(path.with_suffix(".lock")):
             if cubin := usable_entry():  # The lock's last holder compiled it.
                 return cubin
@@ -135,21 +136,37 @@ def _require_compiling_allowed(path: Path, target: Target, driver_version: _Vers
             f"add it with `mirgen warm --arch {target}` and its model, spec or MIRGEN_RECORD file"
         )
     elif driver_version and not _can_load(driver_version, cubin.nvrtc_version):
-        problem = (
-            f"{_mismatch(driver_version, cubin.nvrtc_version)}; rebuild the cache with "
-            "`mirgen warm --force` and mirgen's cu12 extra"
-        )
+        problem = _rebuild_advice(driver_version, cubin.nvrtc_version, target)
     else:
         problem = "a rebuild was asked for; unset the variable first"
     raise MirgenError(f"MIRGEN_NO_COMPILE forbids compiling for {target}, but {problem}")
 
 
 def require_loadable(driver_version: _Version, built_by: _Version) -> None:
+    """Refuse an NVRTC whose cubins the driver could not load."""
+    if _can_load(driver_version, built_by):
+        return
+    advice = "update the driver"
+    if requirement := REQUIREMENTS.get(driver_version[0]):
+        install = f"install NVRTC {driver_version[0]} with `pip install --upgrade {requirement}`"
+        advice += f", or {'unset MIRGEN_NVRTC' if requested_major() else install}"
+    raise MirgenError(f"{_mismatch(driver_version, built_by)}; {advice}")
+
+
+def require_loadable_entries(driver_version: _Version, built_by: _Version, target: Target) -> None:
+    """Refuse cached cubins that the driver cannot load."""
     if not _can_load(driver_version, built_by):
-        raise MirgenError(
-            f"{_mismatch(driver_version, built_by)}; update the driver, or on CUDA 12 "
-            "install mirgen's cu12 extra (`pip install 'cuda-bindings[all]<13' cupy-cuda12x`)"
+        raise MirgenError(_rebuild_advice(driver_version, built_by, target))
+
+
+def _rebuild_advice(driver_version: _Version, built_by: _Version, target: Target) -> str:
+    advice = "update the driver"
+    if driver_version[0] in REQUIREMENTS:
+        advice += (
+            f", or rebuild the cache with `MIRGEN_NO_COMPILE=0 MIRGEN_NVRTC={driver_version[0]} "
+            f"mirgen warm --force --arch {target}` and its model, spec or MIRGEN_RECORD file"
         )
+    return f"{_mismatch(driver_version, built_by)}; {advice}"
 
 
 def _mismatch(driver_version: _Version, built_by: _Version) -> str:

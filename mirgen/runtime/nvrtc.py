@@ -3,15 +3,15 @@
 NVRTC is loaded at the first compile. It releases the GIL, so threads compile in parallel.
 """
 
-import importlib
 import re
 from collections.abc import Mapping
-from types import ModuleType
-from typing import Any
+from ctypes import CDLL, byref, c_char_p, c_size_t, c_void_p, create_string_buffer
+from typing import Literal
 
 import attrs
 
 from mirgen.errors import MirgenError
+from mirgen.runtime.libnvrtc import check, find_nvrtc, name_of
 from mirgen.runtime.targets import Target
 
 # NVRTC's defaults already leave fast math off and keep subnormals.
@@ -41,67 +41,46 @@ class Cubin:
     resources: Mapping[str, Resources] = attrs.field(hash=False)
 
 
-def nvrtc_version() -> tuple[int, int]:
-    """The installed NVRTC's major and minor version."""
-    major, minor = _checked(*_load().nvrtcVersion())
-    return major, minor
+def nvrtc_version(target: Target | None = None) -> tuple[int, int]:
+    """The major and minor version of the NVRTC in use, or of the one that compiles for `target`."""
+    return find_nvrtc(target).version
 
 
 def compile_cubin(source: str, target: Target, options: tuple[str, ...] = ()) -> Cubin:
     """Compile self-contained `source`; `options` follow the fixed ones."""
-    nvrtc = _load()
-    version = nvrtc_version()
-    _require_support(nvrtc, version, target)
+    image, log = run_nvrtc(source, target, options, "CUBIN")
+    return Cubin(image, nvrtc_version(target), _parse_resources(log))
+
+
+def run_nvrtc(
+    source: str, target: Target, options: tuple[str, ...], output: Literal["CUBIN", "PTX"]
+) -> tuple[bytes, str]:
+    """One output of a compile, and its log."""
+    nvrtc = find_nvrtc(target)
     flags = [f"--gpu-architecture={target.name}", "--ptxas-options=-v", *FIXED_OPTIONS, *options]
-    if version >= _FIRST_WITH_OWN_CACHE:
+    if nvrtc.version >= _FIRST_WITH_OWN_CACHE:
         flags.append("--no-cache")  # A hit in NVRTC's cache skips ptxas, and so its report.
 
-    [program] = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    api, program = nvrtc.api, c_void_p()
+    check(api, api.nvrtcCreateProgram(byref(program), source.encode(), b"kernel.cu", 0, None, None))
     try:
-        [status] = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
-        raw_log = _read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-        log = raw_log.rstrip(b"\0").decode(errors="replace")
+        arguments = (c_char_p * len(flags))(*(flag.encode() for flag in flags))
+        status = api.nvrtcCompileProgram(program, len(flags), arguments)
+        log = _read(api, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            raise MirgenError(f"does not compile for {target}:\n{_summary(log) or status.name}")
-        image = _read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
+            reason = _summary(log) or name_of(api, status)
+            raise MirgenError(f"does not compile for {target}:\n{reason}")
+        return _read(api, program, output), log
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
-    return Cubin(image, version, _parse_resources(log))
+        api.nvrtcDestroyProgram(byref(program))
 
 
-def _load() -> ModuleType:
-    try:
-        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
-        nvrtc.nvrtcVersion()  # The bindings open the library at their first call.
-    except (ImportError, OSError, RuntimeError) as error:
-        raise MirgenError(
-            "cannot load NVRTC, the CUDA compiler library; install it with "
-            "`pip install 'cuda-bindings[all]'`, or use a cache that `mirgen warm` filled elsewhere"
-        ) from error
-    return nvrtc
-
-
-def _require_support(nvrtc: ModuleType, version: tuple[int, int], target: Target) -> None:
-    [capabilities] = _checked(*nvrtc.nvrtcGetSupportedArchs())
-    if target.capability not in capabilities:
-        major, minor = version
-        raise MirgenError(
-            f"NVRTC {major}.{minor} does not know {target}; check the name, or install a newer "
-            "NVRTC with `pip install --upgrade --upgrade-strategy eager 'cuda-bindings[all]'`"
-        )
-
-
-def _checked(status: Any, *results: Any) -> tuple[Any, ...]:
-    if status:
-        raise MirgenError(f"NVRTC failed with {status.name}; try reinstalling cuda-bindings[all]")
-    return results
-
-
-def _read(get_size: Any, get_contents: Any, program: Any) -> bytes:
-    [size] = _checked(*get_size(program))
-    contents = bytearray(size)
-    _checked(*get_contents(program, contents))
-    return bytes(contents)
+def _read(api: CDLL, program: c_void_p, part: str) -> bytes:
+    size = c_size_t()
+    check(api, getattr(api, f"nvrtcGet{part}Size")(program, byref(size)))
+    contents = create_string_buffer(size.value)
+    check(api, getattr(api, f"nvrtcGet{part}")(program, contents))
+    return contents.raw
 
 
 def _summary(log: str) -> str:
