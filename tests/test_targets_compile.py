@@ -1,8 +1,7 @@
 import pytest
-from cuda.bindings import nvrtc
 
 from mirgen.cli.selection import launchers_in, pick_variant
-from mirgen.runtime.nvrtc import FIXED_OPTIONS, compile_cubin
+from mirgen.runtime.nvrtc import compile_cubin, run_nvrtc
 from mirgen.runtime.targets import TARGETS
 
 VARIANTS = [variant for launcher in launchers_in(None) for variant in launcher.listed_variants]
@@ -21,14 +20,7 @@ def test_a_stock_variant_stays_in_registers(variant, target):
 
 
 def ptx_of(source, target):
-    options = [option.encode() for option in (f"-arch={target}", *FIXED_OPTIONS)]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    assert not status
-    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
-    nvrtc.nvrtcGetPTX(program, ptx)
-    nvrtc.nvrtcDestroyProgram(program)
-    return ptx.decode()
+    return run_nvrtc(source, target, (), "PTX")[0].decode()
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
@@ -46,3 +38,11 @@ def test_conversions_use_the_hardware_where_there_is_some(
 ):
     [kernel] = pick_variant(words.split())[1].plan.kernels
     assert (instruction in ptx_of(kernel.source, target)) == (target.capability >= first_capability)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_fp4_conversion_needs_no_macro_that_nvrtc_12_8_lacks(target):
+    [kernel] = pick_variant(["quantize", "format=mxfp4"])[1].plan.kernels
+    source = "#undef __CUDA_ARCH_FAMILY_SPECIFIC__\n#undef __CUDA_ARCH_SPECIFIC__\n" + kernel.source
+    assert ("e2m1x2" in ptx_of(source, target)) == (target.capability >= 100)
+    assert "e2m1x2" not in ptx_of("#define SOFTWARE_CVT\n" + source, target)
