@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from ctypes import CDLL, byref, c_char_p, c_int
 from functools import cache
 from pathlib import Path
-
-import attrs
+from typing import NamedTuple
 
 from mirgen.errors import MirgenError
 from mirgen.runtime import libcuda
@@ -23,8 +22,7 @@ REQUIREMENTS = {12: "nvidia-cuda-nvrtc-cu12", 13: "'nvidia-cuda-nvrtc==13.*'"}
 _DEFAULT_TOOLKIT = "/usr/local/cuda"
 
 
-@attrs.frozen
-class Nvrtc:
+class Nvrtc(NamedTuple):
     """One open library. `path` is a bare name if the system's loader found it."""
 
     api: CDLL
