@@ -5,3 +5,10 @@ class MirgenError(Exception):
     """Bad input, a mistake in a spec, or a missing part of the CUDA stack."""
 
     __module__ = "mirgen"
+
+
+# mirgen is on no package index, so its extras are installed from its folder.
+CUPY_ADVICE = (
+    "in mirgen's clone, run `pip install '.[cu12]'`, "
+    "or `pip install '.[cu13]'` for a CUDA 13 driver"
+)

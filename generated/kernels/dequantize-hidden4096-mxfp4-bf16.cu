@@ -8,8 +8,10 @@
 // Entry:  dequantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else dequantize_kernel_unaligned. Strides count elements.
 
-// Only the `a` and `f` targets have it.
-#if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000 && !defined(SOFTWARE_CVT)
+// Only the `a` and `f` targets have it. NVRTC 12.8 has no family macro, but one for each target.
+#if (__CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000 || defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
+     defined(__CUDA_ARCH_FEAT_SM101_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL)) && \
+    !defined(SOFTWARE_CVT)
 #define HAS_FP4_CVT 1
 #endif
 

@@ -14,7 +14,7 @@ from mirgen.checking.roles import products
 from mirgen.checking.samples import sample_arguments, sample_sizes
 from mirgen.cli.selection import DEFAULT_GROUPS, GroupsOption, VariantWords, pick_variant
 from mirgen.cli.workloads import bytes_moved, copying, operations, rotating
-from mirgen.errors import MirgenError
+from mirgen.errors import CUPY_ADVICE, MirgenError
 
 _DEFAULT_ROWS = (1, 128, 16384)
 # The reference takes too long for more.
@@ -68,7 +68,7 @@ def timing_device(command: str) -> tuple[Device, int]:
         device = Gpu()
     except MirgenError as error:
         raise MirgenError(
-            f"{command} needs a GPU and CuPy (mirgen's cu12 or cu13 extra), but {error}"
+            f"{command} needs a GPU and CuPy, but {error}. For CuPy, {CUPY_ADVICE}"
         ) from None
     return device, _L2_FILLS * _l2_bytes()
 

@@ -12,7 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from mirgen.errors import MirgenError
+from mirgen.errors import CUPY_ADVICE, MirgenError
 from mirgen.language.types import TENSOR_TYPES, DType, e4m3, e8m0, u8
 from mirgen.runtime.views import CPU, View, plain_strides
 
@@ -221,7 +221,9 @@ class _Torch(Library):
             address: int = array.data_ptr()
             array.stride()
         except RuntimeError:
-            raise MirgenError(f"must be a dense tensor that holds data, not {_kind(array)} like this") from None
+            raise MirgenError(
+                f"must be a dense tensor that holds data, not {_kind(array)} like this"
+            ) from None
         if array.is_neg():
             raise MirgenError("is a view that negates what it holds; pass .resolve_neg()")
         if address >= self.suspect_below or array.is_meta or not array.numel():
@@ -296,9 +298,7 @@ def adopt(value: Any) -> Any:
 
         return cupy.from_dlpack(value).view(type=_borrowed_type(cupy.ndarray))
     except ImportError:
-        raise MirgenError(
-            "is a DLPack array, which needs CuPy: install mirgen[cu12] or [cu13]"
-        ) from None
+        raise MirgenError(f"is a DLPack array, which needs CuPy: {CUPY_ADVICE}") from None
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise MirgenError(f"cannot be read through DLPack: {error}") from None
 
