@@ -138,14 +138,16 @@ def _named_variants(
 
 def _model_variants(path: Path, quantize: str | None) -> list[Variant]:
     # The layers load the stock package, which `generate` must be able to do without.
-    from mirgen.layers.model_variants import has_weights, model_variants
+    from mirgen.layers.model_paths import model_path
+    from mirgen.layers.model_variants import model_notes, model_variants
 
     formats = {one.name: one for one in (nvfp4, mxfp4, mxfp8)}
     if quantize and quantize.lower() not in formats:
         raise MirgenError(f"--quantize must be {either(list(formats))}, not {quantize!r}")
+    path = model_path(path)
     variants = model_variants(path, formats.get((quantize or "").lower()))
-    if not has_weights(path):
-        typer.echo(f"Dense layers are inferred from {path}; a folder with weights gives exact ones")
+    for note in model_notes(path):
+        typer.echo(note)
     return variants
 
 

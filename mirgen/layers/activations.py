@@ -43,3 +43,12 @@ class GeGLU:
 
     def __call__(self, gate: mg.Value, up: mg.Value) -> mg.Value:
         return mg.gelu_tanh(gate) * up
+
+
+@attrs.frozen
+class SquaredReLU:
+    """`max(up, 0) ** 2`, for experts with no gate. Nothing reads it, so `up` may stand in."""
+
+    def __call__(self, gate: mg.Value, up: mg.Value) -> mg.Value:
+        positive = mg.maximum(up, 0)
+        return positive * positive

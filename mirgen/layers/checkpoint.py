@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,9 @@ import numpy as np
 import mirgen as mg
 from mirgen.language.parameters import is_int
 from mirgen.layers.configs import read_config
+from mirgen.layers.model_paths import model_path
 from mirgen.layers.moe import MoE
+from mirgen.layers.stored_experts import StoredExperts
 from mirgen.layers.stored_weights import StoredWeights
 from mirgen.layers.tensor_files import TensorFiles
 from mirgen.runtime.driver import gpu_count
@@ -24,10 +25,13 @@ class Checkpoint:
     """
 
     def __init__(self, folder: str | os.PathLike[str], device: str = "cuda") -> None:
-        if not Path(folder).is_dir():
-            raise mg.MirgenError(f"Checkpoint: {folder} is not a folder")
-        self.config = read_config(folder)
-        self._stored = StoredWeights(TensorFiles(Path(folder)), self.config)
+        path = model_path(folder)
+        if not path.is_dir():
+            raise mg.MirgenError(f"Checkpoint: {path} is not a folder")
+        self.config = read_config(path)
+        tensors = TensorFiles(path)
+        self._stored = StoredWeights(tensors, self.config)
+        self._experts = StoredExperts(tensors, self.config)
         self._upload = np.asarray if device == "cpu" else _uploader(device)
 
     def weight(self, name: str) -> Any:
@@ -40,12 +44,11 @@ class Checkpoint:
 
     def moe(self, layer: int, experts: range | None = None) -> MoE:
         """That layer's routed experts, or one rank's range of them."""
-        count, activation = self.config.experts, self.config.activation
-        if count is None:
+        count, arithmetic = self.config.experts, self.config.arithmetic
+        if count is None and not arithmetic.experts_refusal:
             raise mg.MirgenError("Checkpoint: the config has no experts")
-        if activation is None:
-            name = self.config.activation_name
-            raise mg.MirgenError(f"Checkpoint: the activation {name!r} is not supported")
+        activation = arithmetic.expert_activation()
+        assert count is not None
         if not is_int(layer):
             raise mg.MirgenError(f"Checkpoint: layer must be an int, not {layer!r}")
         part = range(count) if experts is None else experts
@@ -55,7 +58,10 @@ class Checkpoint:
             raise mg.MirgenError(
                 f"Checkpoint: experts must be a non-empty range within range({count}), not {part!r}"
             )
-        parts = {name: self._place(one) for name, one in self._stored.experts(layer, part).items()}
+        parts = {name: self._place(one) for name, one in self._experts.read(layer, part).items()}
+        if "gate" not in parts:
+            # Packed here, so that both names share one copy.
+            parts["gate"] = parts["up"] = mg.pack(parts["up"])
         return MoE(**parts, activation=activation, first_expert=part.start)
 
     def _place(self, value: Any) -> Any:

@@ -53,6 +53,10 @@ def stored_shapes(folder: Path, config: ModelConfig) -> ModelShapes:
 
 def usual_shapes(config: ModelConfig) -> ModelShapes:
     """Those of a decoder with separate query, key, value, gate and up projections."""
+    if config.uneven_keys:
+        raise mg.MirgenError(
+            f"{config.uneven_keys[0]} gives sizes by layer; name the folder with the weights"
+        )
     # Only MLX quantizes the table, the head and the router.
     formats = {None, config.format if config.method == "mlx" else None}
     hidden, vocabulary, experts = config.hidden_size, config.vocab_size, config.experts

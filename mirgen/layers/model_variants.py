@@ -10,6 +10,7 @@ import mirgen as mg
 from mirgen import ops
 from mirgen.layers.activations import SwiGLU
 from mirgen.layers.configs import ModelConfig, read_config
+from mirgen.layers.families import Refusal
 from mirgen.layers.model_shapes import ModelShapes, stored_shapes, usual_shapes
 from mirgen.packages import load_package
 from mirgen.runtime.variant import Variant
@@ -25,10 +26,12 @@ def has_weights(path: Path) -> bool:
 def model_variants(path: Path, quantize: mg.Format | None = None) -> list[Variant]:
     """`path` is a folder or a config. `quantize` is a format that `convert` will be given."""
     config = read_config(path)
-    shapes = stored_shapes(path, config) if has_weights(path) else usual_shapes(config)
     find_launcher = cache(load_package(ops.__file__).launcher)
     variants = []
     try:
+        if config.rotations:
+            raise config.rotations[0].refusal("a layer")
+        shapes = stored_shapes(path, config) if has_weights(path) else usual_shapes(config)
         for name, settings in _Model(config, quantize).uses(shapes):
             launcher = find_launcher(name)
             variants.append(launcher.variant(launcher.declaration.complete(settings)))
@@ -37,6 +40,23 @@ def model_variants(path: Path, quantize: mg.Format | None = None) -> list[Varian
     if not variants:
         raise mg.MirgenError(f"{path} describes no linear or expert layer")
     return sorted(set(variants), key=lambda variant: variant.label)
+
+
+def model_notes(path: Path) -> Iterator[str]:
+    """What `model_variants` has to assume, or to leave out."""
+    if not has_weights(path):
+        yield f"Dense layers are inferred from {path}; a folder with weights gives exact ones"
+    config = read_config(path)
+    if config.experts and (problem := _routing_problem(config)):
+        yield f"Skipped ops.route for {path}: {problem}"
+
+
+def _routing_problem(config: ModelConfig) -> str | None:
+    router = config.arithmetic.router
+    for setting in (router.score, router.groups, router.top_groups):
+        if isinstance(setting, Refusal):
+            return setting.reason
+    return None if router.score in ("softmax", "sigmoid") else f"it has no {router.score!r} score"
 
 
 class _Model:
@@ -53,39 +73,40 @@ class _Model:
             yield "linear", {**sizes, "x": dtype, "weight": weight, "bias": bias}
         for table in shapes.tables:
             yield "embedding", {"hidden": table.columns, "table": table.format or dtype}
-        if self._config.experts:
+        if self._config.experts or self._config.arithmetic.experts_refusal:
+            yield from self._experts(shapes.expert_formats)
+        if self._config.experts and not _routing_problem(self._config):
             yield from self._routing()
-            for format in shapes.expert_formats:
-                yield from self._experts(format)
 
-    def _experts(self, format: mg.Format | None) -> Iterator[_Use]:
+    def _experts(self, formats: frozenset[mg.Format | None]) -> Iterator[_Use]:
         config, dtype = self._config, self._config.dtype
-        hidden, intermediate = config.hidden_size, config.expert_intermediate_size
+        activation = config.arithmetic.expert_activation()
+        hidden, intermediate = config.expert_hidden_size, config.expert_intermediate_size
+        assert hidden is not None
         assert intermediate is not None
-        if config.activation is None:
-            raise mg.MirgenError(f"the activation {config.activation_name!r} is not supported")
-        settings: dict[str, Any] = {
-            "hidden": hidden,
-            "intermediate": intermediate,
-            "top_k": config.top_k,
-            "x": dtype,
-            "activation": None if config.activation == SwiGLU() else config.activation,
-        }
-        for name, columns in (("gate", hidden), ("up", hidden), ("down", intermediate)):
-            yield from self._loading(format, columns, bank=True)
-            settings[name] = self._loaded(format, columns)
-            settings[f"{name}_bias"] = dtype if config.expert_bias else None
-        # These differ only in their last, small kernel.
-        for routing, out_dtype in product((mg.f32, dtype), (None, mg.f32, dtype)):
-            yield "moe", {**settings, "routing": routing, "out_dtype": out_dtype}
+        for format in formats:
+            settings: dict[str, Any] = {
+                "hidden": hidden,
+                "intermediate": intermediate,
+                "top_k": config.top_k,
+                "x": dtype,
+                "activation": None if activation == SwiGLU() else activation,
+            }
+            for name, columns in (("gate", hidden), ("up", hidden), ("down", intermediate)):
+                yield from self._loading(format, columns, bank=True)
+                settings[name] = self._loaded(format, columns)
+                settings[f"{name}_bias"] = dtype if config.expert_bias else None
+            # These differ only in their last, small kernel.
+            for routing, out_dtype in product((mg.f32, dtype), (None, mg.f32, dtype)):
+                yield "moe", {**settings, "routing": routing, "out_dtype": out_dtype}
 
     def _routing(self) -> Iterator[_Use]:
         config = self._config
         types = (mg.f32, config.dtype)
-        score = "sigmoid" if config.router_score == "sigmoid" else "softmax"
-        settings = {"top_k": config.top_k, "score": score}
+        settings = {"top_k": config.top_k, "score": config.router_score}
         settings |= {"groups": config.router_groups, "top_groups": config.router_top_groups}
-        biases = (None, *types) if score == "sigmoid" else (None,)
+        has_bias = config.router_score == "sigmoid" or config.arithmetic.family.selection_bias
+        biases = (None, *types) if has_bias else (None,)
         for logits, bias, renormalize in product(types, biases, (True, False)):
             yield "route", {**settings, "logits": logits, "bias": bias, "renormalize": renormalize}
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+from bisect import bisect_left
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,8 @@ import ml_dtypes
 import numpy as np
 
 from mirgen.errors import MirgenError
-from mirgen.layers.configs import read_json
+from mirgen.layers.model_paths import unreadable
+from mirgen.layers.settings import read_json
 
 _TYPES = {
     "BF16": ml_dtypes.bfloat16,
@@ -18,6 +21,7 @@ _TYPES = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E8M0": np.uint8,
     "U8": np.uint8,
+    "I8": np.int8,
     "U32": np.uint32,
     "I32": np.int32,
     "I64": np.int64,
@@ -30,6 +34,8 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._shards: dict[Path, _Shard] = {}
+        # The later files that hold a tensor again. An index leaves no such doubt.
+        self._copies: dict[str, list[Path]] = {}
         single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
         if index.exists() and not single.exists():
             self.files = _read_index(index)
@@ -37,7 +43,11 @@ class TensorFiles:
         files = [single] if single.exists() else sorted(folder.glob("[!.]*.safetensors"))
         if not files:
             raise MirgenError(f"{folder} has no model.safetensors, and no shards")
-        self.files = {name: file for file in files for name in self._shard(file).entries}
+        self.files = {}
+        for file in files:
+            for name in self._shard(file).entries:
+                if self.files.setdefault(name, file) != file:
+                    self._copies.setdefault(name, []).append(file)
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
@@ -47,7 +57,28 @@ class TensorFiles:
 
     def read(self, name: str, part: range | None = None) -> np.ndarray:
         """A tensor, or a part of its first axis."""
-        return self._holder(name).read(name, part)
+        array = self._holder(name).read(name, part)
+        for file in self._copies.get(name, ()):
+            copy = self._shard(file).read(name, part)
+            if (copy.dtype, copy.shape, copy.tobytes()) != (
+                array.dtype,
+                array.shape,
+                array.tobytes(),
+            ):
+                raise MirgenError(
+                    f"{name} is stored twice, and differs: in {self.files[name]} and {file}"
+                )
+        return array
+
+    def under(self, module: str) -> list[str]:
+        """The tensors of a module, and of those that it holds."""
+        # "/" follows "." in ASCII.
+        start, stop = (bisect_left(self._names, module + one) for one in "./")
+        return self._names[start:stop]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return sorted(self.files)
 
     def _holder(self, name: str) -> "_Shard":
         if name not in self.files:
@@ -82,7 +113,7 @@ class _Shard:
         except OSError as error:
             raise MirgenError(f"cannot read {file}: {error.strerror or error}") from None
         except SafetensorError as error:
-            raise MirgenError(f"{file} is cut short or damaged ({error})") from None
+            raise unreadable(file, f"is cut short or damaged ({error})") from None
 
     def read(self, name: str, part: range | None) -> np.ndarray:
         entry = self.entries[name]

@@ -8,7 +8,7 @@ from mirgen import ops
 from mirgen.layers.activations import GeGLU, SwiGLU
 from mirgen.layers.linear import Linear
 from mirgen.layers.moe import MoE
-from mirgen.layers.stored_weights import gate_and_up
+from mirgen.layers.stored_experts import gate_and_up
 
 try:
     import torch
