@@ -97,9 +97,10 @@ class StoredWeights:
         """Whether it is a zero point of 0, or the columns' natural order."""
         if tensor.endswith(".weight_zero_point"):
             return not self._tensors.read(tensor).astype(np.float32).any()
-        if tensor.endswith(".weight_g_idx") and self._config.format:
+        block = self._config.format and self._config.format.block
+        if tensor.endswith(".weight_g_idx") and block:
             groups = self._tensors.read(tensor).reshape(-1)
-            return np.array_equal(groups, np.arange(groups.size) // self._config.format.block)
+            return np.array_equal(groups, np.arange(groups.size) // block)
         return False
 
     def _is_quantized(self, name: str) -> bool:
