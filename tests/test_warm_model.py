@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoint_support import MODELOPT, SAMPLES, write_checkpoint
-from moe_support import random_inputs
+from checkpoint_support import MODELOPT, SAMPLES, config_of, expert_shards, write_checkpoint
+from moe_support import random_experts, random_inputs
 from product_support import random_weight
 from serving_support import output_of, start_python
 from support import e4m3, normal
@@ -108,12 +108,57 @@ def test_a_grouped_router_is_warmed(prove):
     assert "0 compiled" in prove("config.json")
 
 
+def test_experts_with_no_gate_in_a_latent_space_are_warmed(prove):
+    parts = random_experts("nvfp4")
+    shards = [
+        {name: array for name, array in one.items() if "gate_proj" not in name}
+        for one in expert_shards(parts)
+    ]
+    config = config_of(parts, model_type="nemotron_h", **MODELOPT)
+    config |= {"moe_latent_size": config["hidden_size"], "hidden_size": 32}
+    Checkpoint(write_checkpoint(Path(), config, *shards), "cpu").moe(0)(*random_inputs(3, top_k=2))
+    assert "0 compiled" in prove(".")
+
+
+def test_a_softmax_router_with_a_bias_is_warmed(prove):
+    config = {"model_type": "ernie4_5_moe", "hidden_size": 64, "moe_intermediate_size": 32}
+    Path("config.json").write_text(json.dumps(config | {"moe_num_experts": 8, "moe_k": 2}))
+    ops.route(normal(3, 8), 2, bias=np.zeros(8, np.float32))
+    assert "0 compiled" in prove("config.json")
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "message"),
+    [
+        ({"model_type": "phimoe"}, 0, "Skipped ops.route"),
+        ({"scoring_func": "sqrtsoftplus"}, 0, "it has no 'sqrtsoftplus' score"),
+        ({"model_type": "llama4_text"}, 1, "the experts' input"),
+        ({"swiglu_limits": [0, 7]}, 1, "swiglu_limits"),
+        ({"num_experts": None, "n_experts": 8}, 1, "n_experts"),
+        ({"num_experts": None, "block_configs": [{"ffn": {}}]}, 1, "block_configs"),
+    ],
+)
+def test_what_cannot_be_warmed_is_named(settings, status, message, mirgen, instant_compiler):
+    config = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 8, "moe_k": 2}
+    Path("config.json").write_text(json.dumps(config | settings))
+    assert message in mirgen("warm --arch sm_80 --model config.json", status)
+
+
+def test_a_folder_under_the_home_folder(mirgen, instant_compiler, monkeypatch):
+    monkeypatch.setenv("HOME", str(SAMPLES))
+    assert "inferred" not in mirgen("warm --arch sm_80 --model ~/mlx-mxfp8")
+
+
 @pytest.mark.parametrize(("family", "format"), [("qwen3_moe", mg.nvfp4), ("gpt_oss", None)])
 def test_a_converted_transformers_model_needs_nothing_else(family, format, prove):
-    client = pytest.importorskip("test_transformers_client")
+    pytest.importorskip("transformers")
+    import transformers_support as client
+
+    from mirgen.layers.transformers import convert
+
     model = client.random_model(family, num_key_value_heads=1)
     model.config.save_pretrained(".")
-    client.convert(model, format)(client.TEXT)
+    convert(model, format)(client.TEXT)
     assert "0 compiled" in prove(f"config.json --quantize {format}" if format else "config.json")
 
 

@@ -120,13 +120,17 @@ def _activation(config: _Statements, name: str) -> KnownActivation | Refusal:
 def _experts_refusal(config: _Statements) -> Refusal | None:
     if config.family.experts_refusal:
         return config.about_family(config.family.experts_refusal)
+    return _identity_experts(config) or config.doubt("experts")
+
+
+def _identity_experts(config: _Statements) -> Refusal | None:
     if config.value("identity_experts", size):
         return Refusal("zero_expert_num adds experts that return their input")
-    return config.doubt("experts")
+    return None
 
 
 def _router(config: _Statements) -> Router:
-    if doubt := config.doubt("router"):
+    if doubt := _identity_experts(config) or config.doubt("router"):
         return Router(score=doubt, groups=doubt, top_groups=doubt, renormalize=doubt, factor=doubt)
     # Of the configs that name no score, those with groups follow DeepSeek-V3.
     score = config.value("score", word, "sigmoid" if config.value("groups", size) else "softmax")

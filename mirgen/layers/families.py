@@ -136,7 +136,7 @@ _TABLE = {
     "inkling2 inkling2_loop": _SIGMOID.reading(score="sigmoid", factor=8.0).having(
         experts_refusal="its experts apply mlp_gate_softcap and mlp_up_softcap"
     ),
-    "jetmoe": _MIXTRAL.having(experts_refusal="it adds one bias to the sum of its experts"),
+    "jetmoe": _refused("its attention has experts too, and each set of them shares one bias"),
     "nllb-moe switch_transformers": _refused("it drops the tokens beyond expert_capacity"),
     "vitpose_backbone": _refused("its experts are chosen by data set, and not by a router"),
 }
