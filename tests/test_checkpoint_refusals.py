@@ -90,6 +90,7 @@ def test_experts_with_no_gate(backend, tmp_path, kind):
         ({"activation_situ_beta": 4, "model_type": "kimi_linear"}, "activation_situ_beta"),
         ({"expert_output_scale": 2, "model_type": "qwen3_moe"}, "expert_output_scale"),
         ({"moe_apply_router_weight_on_input": True}, "moe_apply_router_weight_on_input"),
+        ({"hidden_act": "silu", "mlp_hidden_act": "gelu_new"}, "'gelu_new', but hidden_act"),
         ({"moe_novelty": "on"}, "moe_novelty"),
         ({"num_experts_per_tok": None, "moe_active": 2}, "moe_active"),
         ({"zero_expert_num": 4}, "zero_expert_num"),
@@ -110,6 +111,7 @@ def test_refused_experts_leave_the_dense_weights(tmp_path, settings, message):
     ("settings", "name", "message"),
     [
         ({"moe_router_logit_softcapping": 30}, "score", "moe_router_logit_softcapping"),
+        ({"routed_scaling_factor": "n/a"}, "factor", "must be a positive number"),
         ({"router_novelty": 3}, "score", "router_novelty"),
         ({"model_type": "mixtral", "scoring_func": "sigmoid"}, "score", "scoring_func is"),
         ({"model_type": "deepseek_v2", "norm_topk_prob": True}, "renormalize", "norm_topk_prob"),

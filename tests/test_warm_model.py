@@ -149,14 +149,22 @@ def test_a_folder_under_the_home_folder(mirgen, instant_compiler, monkeypatch):
     assert "inferred" not in mirgen("warm --arch sm_80 --model ~/mlx-mxfp8")
 
 
-@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", mg.nvfp4), ("gpt_oss", None)])
-def test_a_converted_transformers_model_needs_nothing_else(family, format, prove):
+@pytest.mark.parametrize(
+    ("family", "format", "dtype"),
+    [
+        ("qwen3_moe", mg.nvfp4, "bfloat16"),
+        ("qwen3_moe", mg.mxfp8, "float16"),
+        ("gpt_oss", None, "bfloat16"),
+    ],
+)
+def test_a_converted_transformers_model_needs_nothing_else(family, format, dtype, prove):
+    torch = pytest.importorskip("torch")
     pytest.importorskip("transformers")
     import transformers_support as client
 
     from mirgen.layers.transformers import convert
 
-    model = client.random_model(family, num_key_value_heads=1)
+    model = client.random_model(family, getattr(torch, dtype), num_key_value_heads=1)
     model.config.save_pretrained(".")
     convert(model, format)(client.TEXT)
     assert "0 compiled" in prove(f"config.json --quantize {format}" if format else "config.json")

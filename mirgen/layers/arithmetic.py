@@ -66,7 +66,10 @@ class _Statements:
     """What a config and its family say about each setting."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        # Gemma's configs keep an older hidden_act beside the key that replaced it.
+        self._settings = settings | (
+            {"hidden_act": None} if settings.get("hidden_activation") else {}
+        )
         self.model_type = word(settings, "model_type")
         self.family = family_of(self.model_type)
         self._unknown = list(unknown_keys(settings, self.family is PLAIN))
@@ -97,9 +100,7 @@ class _Statements:
 def _activation(config: _Statements, name: str) -> KnownActivation | Refusal:
     family = config.family
     alpha, limit = config.value("alpha", number), config.value("limit", number)
-    # Elsewhere the first of several names wins, as in Gemma's configs.
-    stated = config.value("activation", word) if "activation" in family.fixed else None
-    for one in (config.doubt("activation"), alpha, limit, stated):
+    for one in (config.doubt("activation"), config.value("activation", word), alpha, limit):
         if isinstance(one, Refusal):
             return one
     if family.has_gate and name == "swigluoai":
@@ -130,8 +131,16 @@ def _identity_experts(config: _Statements) -> Refusal | None:
 
 
 def _router(config: _Statements) -> Router:
-    if doubt := _identity_experts(config) or config.doubt("router"):
-        return Router(score=doubt, groups=doubt, top_groups=doubt, renormalize=doubt, factor=doubt)
+    doubt = _identity_experts(config) or config.doubt("router")
+    if doubt is None:
+        try:
+            return _stated_router(config)
+        except MirgenError as error:
+            doubt = Refusal(str(error))
+    return Router(score=doubt, groups=doubt, top_groups=doubt, renormalize=doubt, factor=doubt)
+
+
+def _stated_router(config: _Statements) -> Router:
     # Of the configs that name no score, those with groups follow DeepSeek-V3.
     score = config.value("score", word, "sigmoid" if config.value("groups", size) else "softmax")
     groups, top_groups = _grouping(config)

@@ -27,7 +27,7 @@ SIZES = {
 }
 # The same for the settings of the arithmetic. Where a config has several, they must agree.
 SETTINGS = {
-    "activation": "hidden_activation hidden_act activation_function mlp_hidden_act",
+    "activation": "mlp_hidden_act hidden_activation hidden_act activation_function",
     "alpha": "swiglu_alpha",
     "limit": "swiglu_limit",
     "identity_experts": "zero_expert_num",

@@ -113,7 +113,7 @@ def _describe(settings: Settings, modelopt: Settings | None) -> ModelConfig:
         refusal = Refusal(f"{keys[0]} gives several sizes")
         arithmetic = attrs.evolve(arithmetic, experts_refusal=refusal)
     experts, top_k = sizes["experts"], sizes["top_k"]
-    if any(get(settings, bool, key) is False for key in SWITCHES):
+    if any(settings.get(key) is False for key in SWITCHES):
         experts, arithmetic = None, attrs.evolve(arithmetic, experts_refusal=None)
     expert = None if "expert" in uneven else sizes["expert"] or sizes["intermediate"]
     # Experts that are refused may well have their sizes under other keys.

@@ -21,7 +21,7 @@ class Family:
     fixed: Mapping[str, Any] = attrs.Factory(dict)
     # What it takes from the config, and its value where the config is silent.
     defaults: Mapping[str, Any] = attrs.Factory(dict)
-    # The activation, where the family's code does not look at the config's name for it.
+    # The activation of a family whose configs give it a wrong name, such as "silu".
     activation: str | None = None
     has_gate: bool = True
     # Whether gate and up take turns along a fused bank. None where that is not known.
@@ -79,7 +79,8 @@ def _refused(reason: str) -> Family:
 
 # By model_type, less any "_text".
 _TABLE = {
-    "aria granitemoe granitemoe_swa granitemoehybrid granitemoeshared": _MIXTRAL,
+    "aria": _MIXTRAL.fixing(activation="silu"),
+    "granitemoe granitemoe_swa granitemoehybrid granitemoeshared": _MIXTRAL,
     "minimax mixtral qwen3_5_moe qwen3_vl_moe": _MIXTRAL,
     "hunyuan_v1_moe": _MIXTRAL.having(shared_experts=1),
     "flex_olmo olmoe qwen2_moe qwen3_moe qwen3_omni_moe_talker": _QWEN,

@@ -93,7 +93,8 @@ class StoredExperts:
         if self._family.interleaved is not None:
             return self._family.interleaved
         # Halves are the rule, but a model that is derived from gpt-oss may keep its order.
-        is_clamped = self._config.activation not in (None, SwiGLU())
+        activation = self._config.activation
+        is_clamped = isinstance(activation, SwiGLU) and activation.limit is not None
         if f"{name}_blocks" in self._tensors or (is_clamped and f"{name}_bias" in self._tensors):
             raise mg.MirgenError(
                 f"{name} is stored as in gpt-oss, but model_type is {self._config.model_type!r}, "
