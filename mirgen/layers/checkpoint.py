@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import mirgen as mg
+from mirgen.errors import CUPY_ADVICE
 from mirgen.language.parameters import is_int
 from mirgen.layers.configs import read_config
 from mirgen.layers.model_paths import model_path
@@ -82,7 +83,7 @@ def _uploader(device: str) -> Callable[[np.ndarray], Any]:
     try:
         import cupy
     except ImportError:
-        raise mg.MirgenError("Checkpoint needs CuPy: install mirgen[cu12] or [cu13]") from None
+        raise mg.MirgenError(f"Checkpoint needs CuPy: {CUPY_ADVICE}") from None
     index = int(match[1]) if match[1] else None
 
     def upload(array: np.ndarray) -> Any:

@@ -104,7 +104,7 @@ class _Shard:
         try:
             from safetensors import SafetensorError, safe_open
         except ImportError:
-            raise MirgenError("Checkpoint needs safetensors: install mirgen[checkpoints]") from None
+            raise MirgenError("Checkpoint needs safetensors: `pip install safetensors`") from None
         try:
             with file.open("rb") as stream, safe_open(file, framework="numpy") as checked:
                 header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))

@@ -13,7 +13,7 @@ try:
     from mirgen.layers.torch_experts import convert_experts, experts_problem, is_experts
     from mirgen.layers.torch_linear import TorchLinear
 except ImportError as error:
-    raise mg.MirgenError(f"{error}: install mirgen[transformers]") from None
+    raise mg.MirgenError(f"{error}: `pip install torch 'transformers>=5.17'`") from None
 
 __all__ = ["convert"]
 
