@@ -7,9 +7,32 @@ The public interface is the names here, in `mirgen.ops` and in `mirgen.layers`, 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mirgen.decorators import Operator, kernel, operator, pipeline
+from mirgen.api.decorators import Operator, kernel, operator, pipeline
+from mirgen.api.launcher import workspace_bytes
 from mirgen.errors import MirgenError
-from mirgen.language.dims import Dim
+from mirgen.ir.dims import Dim
+from mirgen.ir.parameters import Choice, Scalar, Tensor
+from mirgen.ir.requests import Schedule
+from mirgen.ir.types import (
+    DType,
+    Format,
+    bf16,
+    boolean,
+    e2m1,
+    e4m3,
+    e8m0,
+    f16,
+    f32,
+    fp8_group128,
+    fp8_row,
+    i32,
+    i64,
+    mxfp4,
+    mxfp8,
+    nvfp4,
+    u8,
+    u32,
+)
 from mirgen.language.functions import (
     abs,
     arange,
@@ -34,33 +57,10 @@ from mirgen.language.functions import (
     where,
 )
 from mirgen.language.groups import Groups
-from mirgen.language.parameters import Choice, Scalar, Tensor
 from mirgen.language.products import matmul
 from mirgen.language.quantization import assemble, quantize, without_global_scale
-from mirgen.language.requests import Schedule
 from mirgen.language.scattering import scatter
-from mirgen.language.types import (
-    DType,
-    Format,
-    bf16,
-    boolean,
-    e2m1,
-    e4m3,
-    e8m0,
-    f16,
-    f32,
-    fp8_group128,
-    fp8_row,
-    i32,
-    i64,
-    mxfp4,
-    mxfp8,
-    nvfp4,
-    u8,
-    u32,
-)
 from mirgen.language.values import Value
-from mirgen.runtime.launcher import workspace_bytes
 from mirgen.runtime.quantized import QuantizedTensor
 
 bool = boolean

@@ -7,8 +7,8 @@ import tempfile
 
 import pytest
 
-from mirgen.emulator import compiler
-from mirgen.runtime.driver import Gpu, gpu_count
+from mirgen.backends.cuda.driver import Gpu, gpu_count
+from mirgen.backends.emulator import compiler
 from mirgen.runtime.execution import Emulator
 
 pytest.register_assert_rewrite("support", "formulas", "serving_support")

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from mirgen.checking.comparison import compare
-from mirgen.checking.devices import Device, Gpu
-from mirgen.checking.roles import products
-from mirgen.checking.samples import sample_arguments, sample_sizes
+from mirgen.check.comparison import compare
+from mirgen.check.devices import Device, Gpu
+from mirgen.check.roles import products
+from mirgen.check.samples import sample_arguments, sample_sizes
 from mirgen.cli.selection import DEFAULT_GROUPS, GroupsOption, VariantWords, pick_variant
 from mirgen.cli.workloads import bytes_moved, copying, operations, rotating
 from mirgen.errors import CUPY_ADVICE, MirgenError

@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from mirgen.cli.cache_files import CacheFile, own_files, own_folders
+from mirgen.backends.cache.cubins import cache_folder
+from mirgen.backends.cache.files import CacheFile, own_files, own_folders
 from mirgen.errors import MirgenError
-from mirgen.runtime.cache import cache_folder
 
 # Far longer than any process holds a lock or a draft, even with clocks that disagree a little.
 _STALE_SECONDS = 600

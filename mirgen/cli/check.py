@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from mirgen.checking.cases import check_variant, variants_to_check
-from mirgen.checking.comparison import MismatchError
-from mirgen.checking.devices import best_device
+from mirgen.check.cases import check_variant, variants_to_check
+from mirgen.check.comparison import MismatchError
+from mirgen.check.devices import best_device
 from mirgen.errors import MirgenError
 from mirgen.packages.loader import Package
 from mirgen.packages.spec_files import load_specs

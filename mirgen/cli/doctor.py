@@ -7,21 +7,21 @@ from collections.abc import Callable
 
 import typer
 
-from mirgen.cli.cache_files import own_files
-from mirgen.emulator.compiler import find_compiler
-from mirgen.errors import MirgenError
-from mirgen.runtime.cache import (
+from mirgen.api.reference import cpu_backend
+from mirgen.backends.cache.cubins import (
     cache_folder,
     may_compile,
     require_loadable,
     require_loadable_entries,
 )
-from mirgen.runtime.cpu import cpu_backend
-from mirgen.runtime.driver import api, driver_version, gpu, gpu_count
-from mirgen.runtime.libnvrtc import REQUIREMENTS, Nvrtc, find_nvrtc, requested_major
-from mirgen.runtime.nvrtc import compile_cubin
-from mirgen.runtime.targets import DEFAULT_TARGET, Target
-from mirgen.tuning.plans import named_tuning
+from mirgen.backends.cache.files import own_files
+from mirgen.backends.cuda.driver import api, driver_version, gpu, gpu_count
+from mirgen.backends.cuda.libnvrtc import REQUIREMENTS, Nvrtc, find_nvrtc, requested_major
+from mirgen.backends.cuda.nvrtc import compile_cubin
+from mirgen.backends.emulator.compiler import find_compiler
+from mirgen.compiler.tuning.plans import named_tuning
+from mirgen.errors import MirgenError
+from mirgen.plan.targets import DEFAULT_TARGET, Target
 
 _PACKAGES = ("mirgen", "numpy", "torch", "transformers", "safetensors")
 _CUPY_PACKAGES = ("cupy", "cupy-cuda12x", "cupy-cuda13x")

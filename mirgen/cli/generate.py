@@ -7,12 +7,11 @@ import typer
 
 from mirgen.cli.selection import TuningOption, following, tuned_variants
 from mirgen.errors import MirgenError
+from mirgen.files import STOCK_PACKAGE
 from mirgen.packages.contents import exported_launchers, package_contents
 from mirgen.packages.folder import find_drift, update_folder
 from mirgen.packages.journal import is_half_written
 from mirgen.packages.spec_files import load_specs
-
-_STOCK_PACKAGE = Path(__file__).parent.parent / "ops"
 
 
 def generate(
@@ -28,7 +27,7 @@ def generate(
 ) -> None:
     """Write CUDA sources and typed launchers as a Python package."""
     loaded = load_specs(specs or [])
-    if out.resolve() == _STOCK_PACKAGE.resolve() and any(spec.namespace for spec in loaded):
+    if out.resolve() == STOCK_PACKAGE.resolve() and any(spec.namespace for spec in loaded):
         raise MirgenError(f"{out} holds the stock operators; name another folder with --out")
     for spec_file in specs or []:
         if spec_file.resolve().with_suffix("") == out.resolve():

@@ -7,20 +7,20 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from mirgen.checking.devices import with_variable
+from mirgen.api.launcher import Launcher
+from mirgen.api.variant import TUNING_VARIABLE, Variant
+from mirgen.backends.cuda.driver import gpu, gpu_count
+from mirgen.check.devices import with_variable
+from mirgen.compiler.tuning.file import Tuning
+from mirgen.compiler.tuning.plans import named_tuning
 from mirgen.errors import MirgenError
-from mirgen.language.declaration import Declaration
-from mirgen.language.parameters import Choice, Tensor, either
-from mirgen.language.types import FORMATS
+from mirgen.ir.declaration import Declaration
+from mirgen.ir.parameters import Choice, Tensor, either
+from mirgen.ir.types import FORMATS
 from mirgen.packages.contents import exported_launchers
 from mirgen.packages.loader import Package
 from mirgen.packages.spec_files import load_specs
-from mirgen.runtime.driver import gpu, gpu_count
-from mirgen.runtime.launcher import Launcher
-from mirgen.runtime.targets import DEFAULT_TARGET, Target
-from mirgen.runtime.variant import TUNING_VARIABLE, Variant
-from mirgen.tuning.file import Tuning
-from mirgen.tuning.plans import named_tuning
+from mirgen.plan.targets import DEFAULT_TARGET, Target
 
 DEFAULT_GROUPS = 32
 

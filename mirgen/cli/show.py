@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
+from mirgen.backends.cache.cubins import fetch_cubin
 from mirgen.cli.selection import ArchOption, VariantWords, local_targets, pick_variant
-from mirgen.codegen.plan import Kernel, Plan
-from mirgen.codegen.text import comment
-from mirgen.language.dims import spell
-from mirgen.runtime.cache import fetch_cubin
-from mirgen.runtime.targets import Target, parse_target
+from mirgen.compiler.cuda.text import comment
+from mirgen.ir.dims import spell
+from mirgen.plan.kernels import Kernel, Plan
+from mirgen.plan.targets import Target, parse_target
 
 
 def show(

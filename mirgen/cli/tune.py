@@ -10,7 +10,9 @@ from typing import Annotated
 
 import typer
 
-from mirgen.checking.devices import REFERENCE, with_variable
+from mirgen.api.variant import TUNING_VARIABLE
+from mirgen.backends.cache.cubins import may_compile
+from mirgen.check.devices import REFERENCE, with_variable
 from mirgen.cli.bench import seconds_per_call, timing_device
 from mirgen.cli.selection import (
     DEFAULT_GROUPS,
@@ -19,11 +21,9 @@ from mirgen.cli.selection import (
     VariantWords,
     pick_variant,
 )
+from mirgen.compiler.tuning.file import require_updatable, update_tuning
 from mirgen.errors import MirgenError
-from mirgen.runtime.cache import may_compile
-from mirgen.runtime.variant import TUNING_VARIABLE
-from mirgen.tuning.file import require_updatable, update_tuning
-from mirgen.tuning.tuner import Search, Tuner
+from mirgen.tune.tuner import Search, Tuner
 
 _DEFAULT_ROWS = (1, 16, 64, 256, 1024, 4096)
 

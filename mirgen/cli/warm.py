@@ -11,6 +11,9 @@ from typing import Annotated
 import attrs
 import typer
 
+from mirgen.api.variant import Variant
+from mirgen.backends.cache.cubins import UnwritableCacheError, cache_folder, fetch_cubin, is_cached
+from mirgen.backends.cuda.driver import driver_version, gpu_count
 from mirgen.cli.selection import (
     ArchOption,
     JobsOption,
@@ -20,17 +23,14 @@ from mirgen.cli.selection import (
     local_targets,
     tuned_variants,
 )
+from mirgen.compiler.tuning.file import Tuning, read_tuning
 from mirgen.errors import MirgenError
-from mirgen.language.parameters import either
-from mirgen.language.types import mxfp4, mxfp8, nvfp4
+from mirgen.ir.parameters import either
+from mirgen.ir.types import mxfp4, mxfp8, nvfp4
 from mirgen.packages.loader import Package
 from mirgen.packages.manifest import MANIFEST
 from mirgen.packages.records import read_record
-from mirgen.runtime.cache import UnwritableCacheError, cache_folder, fetch_cubin, is_cached
-from mirgen.runtime.driver import driver_version, gpu_count
-from mirgen.runtime.targets import Target, parse_target
-from mirgen.runtime.variant import Variant
-from mirgen.tuning.file import Tuning, read_tuning
+from mirgen.plan.targets import Target, parse_target
 
 _FAILURES_SHOWN = 10
 
@@ -136,8 +136,8 @@ def _named_variants(
 
 def _model_variants(path: Path, quantize: str | None) -> list[Variant]:
     # The layers load the stock package, which `generate` must be able to do without.
-    from mirgen.layers.model_paths import model_path
-    from mirgen.layers.model_variants import model_notes, model_variants
+    from mirgen.layers.checkpoints.model_paths import model_path
+    from mirgen.layers.checkpoints.model_variants import model_notes, model_variants
 
     formats = {one.name: one for one in (nvfp4, mxfp4, mxfp8)}
     if quantize and quantize.lower() not in formats:

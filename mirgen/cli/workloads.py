@@ -9,12 +9,12 @@ import attrs
 import numpy as np
 
 import mirgen as mg
-from mirgen.checking.devices import Device
-from mirgen.checking.roles import picked_shares, products
-from mirgen.checking.transfers import size_of, uploaded
-from mirgen.language.dims import concrete
-from mirgen.runtime.launcher import SIZE_QUERY, Launcher
-from mirgen.runtime.variant import Variant
+from mirgen.api.launcher import SIZE_QUERY, Launcher
+from mirgen.api.variant import Variant
+from mirgen.check.devices import Device
+from mirgen.check.roles import picked_shares, products
+from mirgen.check.transfers import size_of, uploaded
+from mirgen.ir.dims import concrete
 
 # A tiny call would need thousands of copies of its arrays to fill the L2 cache.
 _MAX_COPIES = 512

@@ -1,1 +1,1 @@
-"""The spec language: declarations, and the tracing that turns a body into a graph."""
+"""The words of the spec language, and the tracing that turns a body into a graph."""

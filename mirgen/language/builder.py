@@ -9,9 +9,9 @@ from typing import Any
 
 import attrs
 
-from mirgen.language.declaration import Declaration
-from mirgen.language.dims import Extent, Shape, Size, Term, run_time_axes, show_shape, static_size
-from mirgen.language.graph import (
+from mirgen.ir.declaration import Declaration
+from mirgen.ir.dims import Extent, Shape, Size, Term, run_time_axes, show_shape, static_size
+from mirgen.ir.graph import (
     MOVES,
     Buffer,
     Grouping,
@@ -22,8 +22,8 @@ from mirgen.language.graph import (
     Truth,
     reachable,
 )
-from mirgen.language.locations import location_of, mistake, spec_frame
-from mirgen.language.types import DType
+from mirgen.ir.locations import location_of, mistake, spec_frame
+from mirgen.ir.types import DType
 
 MAX_NODES = 50_000
 # Kernels index the static part of a value with 32 bits.

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from mirgen.ir.dims import Extent, resolve, term_of
+from mirgen.ir.graph import Node, Truth
+from mirgen.ir.locations import mistake
+from mirgen.ir.parameters import is_int, is_number
+from mirgen.ir.types import TENSOR_TYPES, DType, boolean, comparison, f32, i64
 from mirgen.language import builder
-from mirgen.language.dims import Extent, resolve, term_of
-from mirgen.language.graph import Node, Truth
-from mirgen.language.locations import mistake
-from mirgen.language.parameters import is_int, is_number
-from mirgen.language.types import TENSOR_TYPES, DType, boolean, comparison, f32, i64
 
 _COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
 _BITWISE = frozenset({"and", "or", "xor", "invert"})

@@ -4,11 +4,11 @@ import builtins
 from collections.abc import Sequence
 from typing import Any, overload
 
+from mirgen.ir.dims import Extent, Size, least, resolve, show_shape
+from mirgen.ir.locations import mistake
+from mirgen.ir.parameters import is_int
+from mirgen.ir.types import f32, i64
 from mirgen.language import builder, elementwise
-from mirgen.language.dims import Extent, Size, least, resolve, show_shape
-from mirgen.language.locations import mistake
-from mirgen.language.parameters import is_int
-from mirgen.language.types import f32, i64
 from mirgen.language.values import Operand, Value, apply, floating, node_of
 
 

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import attrs
 
+from mirgen.ir.dims import UNLIMITED, Extent, Size, resolve, show_shape, term_of
+from mirgen.ir.graph import GivenGroups, Grouping
+from mirgen.ir.locations import mistake
+from mirgen.ir.parameters import is_int
+from mirgen.ir.types import i64
 from mirgen.language import builder
 from mirgen.language import functions as fn
-from mirgen.language.dims import UNLIMITED, Extent, Size, resolve, show_shape, term_of
-from mirgen.language.graph import GivenGroups, Grouping
-from mirgen.language.locations import mistake
-from mirgen.language.parameters import is_int
-from mirgen.language.types import i64
 from mirgen.language.values import Value, named, node_of
 
 _TILE_ROWS = 128

@@ -3,12 +3,12 @@
 import operator
 from typing import Any
 
+from mirgen.ir.dims import Extent, Shape, Size, resolve, show_shape, static_size
+from mirgen.ir.graph import Node
+from mirgen.ir.locations import mistake
+from mirgen.ir.parameters import is_int
 from mirgen.language import builder
-from mirgen.language.dims import Extent, Shape, Size, resolve, show_shape, static_size
 from mirgen.language.elementwise import constant
-from mirgen.language.graph import Node
-from mirgen.language.locations import mistake
-from mirgen.language.parameters import is_int
 
 
 def subscript(node: Node, keys: tuple[Any, ...]) -> Node:

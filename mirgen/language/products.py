@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import attrs
 
+from mirgen.ir.dims import UNLIMITED, show_shape
+from mirgen.ir.graph import Node, Product
+from mirgen.ir.locations import mistake
+from mirgen.ir.types import Format, bf16, f16, f32, mxfp4, mxfp8, nvfp4
 from mirgen.language import builder, storage
-from mirgen.language.dims import UNLIMITED, show_shape
-from mirgen.language.graph import Node, Product
 from mirgen.language.groups import Groups
-from mirgen.language.locations import mistake
 from mirgen.language.quantization import Parts, Quantized, decode
-from mirgen.language.types import Format, bf16, f16, f32, mxfp4, mxfp8, nvfp4
 from mirgen.language.values import Value, node_of
 
 

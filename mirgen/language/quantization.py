@@ -8,14 +8,14 @@ from typing import Any
 
 import attrs
 
+from mirgen.ir.dims import Extent, Shape, ShownShape, show_shape
+from mirgen.ir.graph import Node, divides_exactly
+from mirgen.ir.locations import mistake
+from mirgen.ir.parameters import either, is_number
+from mirgen.ir.types import Format, e4m3, e8m0, f32, u8
 from mirgen.language import builder, elementwise, indexing
 from mirgen.language import functions as fn
-from mirgen.language.dims import Extent, Shape, ShownShape, show_shape
-from mirgen.language.graph import Node, divides_exactly
 from mirgen.language.groups import Groups, ScalePlaces
-from mirgen.language.locations import mistake
-from mirgen.language.parameters import either, is_number
-from mirgen.language.types import Format, e4m3, e8m0, f32, u8
 from mirgen.language.values import Operand, Value, floating, named, node_of, write
 
 _SMALLEST_E4M3 = 2.0**-9

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from mirgen.ir.dims import Extent, Size, resolve
+from mirgen.ir.graph import Node
+from mirgen.ir.locations import mistake
+from mirgen.ir.parameters import is_int
 from mirgen.language import builder, indexing
-from mirgen.language.dims import Extent, Size, resolve
-from mirgen.language.graph import Node
-from mirgen.language.locations import mistake
-from mirgen.language.parameters import is_int
 from mirgen.language.values import Value, node_of
 
 

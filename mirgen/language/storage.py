@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from mirgen.language import builder, elementwise
-from mirgen.language.declaration import Settings
-from mirgen.language.dims import Shape, resolve, show_shape, static_size, term_of
-from mirgen.language.functions import concat
-from mirgen.language.graph import (
+from mirgen.ir.declaration import Settings
+from mirgen.ir.dims import Shape, resolve, show_shape, static_size, term_of
+from mirgen.ir.graph import (
     Addressing,
     Buffer,
     Node,
@@ -19,12 +17,14 @@ from mirgen.language.graph import (
     Store,
     reachable,
 )
-from mirgen.language.locations import mistake
-from mirgen.language.names import check_name
-from mirgen.language.parameters import Tensor
+from mirgen.ir.locations import mistake
+from mirgen.ir.names import check_name
+from mirgen.ir.parameters import Tensor
+from mirgen.ir.types import DType, Format, comparison, f32, u8
+from mirgen.language import builder, elementwise
+from mirgen.language.functions import concat
 from mirgen.language.quantization import Parts, Quantized, check_format
 from mirgen.language.scattering import Scattered
-from mirgen.language.types import DType, Format, comparison, f32, u8
 from mirgen.language.values import Value, node_of
 
 # A named tuple has these already.

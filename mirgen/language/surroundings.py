@@ -16,8 +16,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from mirgen.language.declaration import Declaration, Settings
-from mirgen.language.types import DType, Format
+from mirgen.ir.declaration import Declaration, Settings
+from mirgen.ir.types import DType, Format
 
 # How far into containers and objects, and how many of their entries, a change is looked for.
 _DEPTH, _ENTRIES = 3, 256

@@ -9,15 +9,16 @@ from contextvars import ContextVar, copy_context
 from typing import Any
 
 from mirgen.errors import MirgenError
-from mirgen.language import builder, dims, elementwise, locations, storage
+from mirgen.ir import dims, locations
+from mirgen.ir.declaration import Declaration, Settings, is_present
+from mirgen.ir.dims import Dim, Extent, Size
+from mirgen.ir.graph import Buffer, Node, Program, TemplateLaunch
+from mirgen.ir.locations import mistake
+from mirgen.ir.parameters import Choice, Scalar, Tensor, is_number
+from mirgen.ir.shapes import settle
+from mirgen.ir.types import boolean, f32
+from mirgen.language import builder, elementwise, storage
 from mirgen.language.builder import Builder
-from mirgen.language.declaration import Declaration, Settings, is_present
-from mirgen.language.dims import Dim, Extent, Size
-from mirgen.language.graph import Buffer, Node, Program, TemplateLaunch
-from mirgen.language.locations import mistake
-from mirgen.language.parameters import Choice, Scalar, Tensor, is_number
-from mirgen.language.sizing import settle
-from mirgen.language.types import boolean, f32
 from mirgen.language.values import Value, apply, node_of
 
 

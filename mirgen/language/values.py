@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
+from mirgen.ir.dims import Extent, ShownShape, show_shape
+from mirgen.ir.graph import Buffer, Node, Store
+from mirgen.ir.locations import mistake
+from mirgen.ir.parameters import is_int
+from mirgen.ir.types import DType, Format, boolean, f32, i64
 from mirgen.language import builder, elementwise, indexing
-from mirgen.language.dims import Extent, ShownShape, show_shape
-from mirgen.language.graph import Buffer, Node, Store
-from mirgen.language.locations import mistake
-from mirgen.language.parameters import is_int
-from mirgen.language.types import DType, Format, boolean, f32, i64
 
 Operand: TypeAlias = "Value | float | Extent"
 

@@ -1,7 +1,7 @@
 """Layers that hold their weights, arranged once for speed."""
 
 from mirgen.layers.activations import GeGLU, SwiGLU
-from mirgen.layers.checkpoint import Checkpoint
+from mirgen.layers.checkpoints.checkpoint import Checkpoint
 from mirgen.layers.linear import Linear
 from mirgen.layers.moe import MoE
 

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 import mirgen as mg
-from mirgen.language.parameters import is_number
+from mirgen.ir.parameters import is_number
 
 
 def _finite(value: Any) -> float:

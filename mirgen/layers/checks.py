@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from mirgen.errors import MirgenError
-from mirgen.language.types import mxfp4, mxfp8, nvfp4
+from mirgen.ir.types import mxfp4, mxfp8, nvfp4
 from mirgen.runtime.arrays import adopt, device_name, library_of
 from mirgen.runtime.quantized import QuantizedTensor
 

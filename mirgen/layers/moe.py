@@ -5,7 +5,7 @@ from typing import Any
 
 import mirgen as mg
 from mirgen import ops
-from mirgen.language.parameters import is_int
+from mirgen.ir.parameters import is_int
 from mirgen.layers.activations import SwiGLU
 from mirgen.layers.checks import check_bias, check_fit, check_weight
 from mirgen.layers.packing import pack

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mirgen import ops
+from mirgen.backends.cuda.driver import gpu
 from mirgen.errors import MirgenError
-from mirgen.language.types import mxfp4, nvfp4
+from mirgen.ir.types import mxfp4, nvfp4
 from mirgen.runtime.arrays import Library, adopt, library_of
-from mirgen.runtime.driver import gpu
 from mirgen.runtime.quantized import QuantizedTensor
 from mirgen.runtime.views import CPU
 

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from typing import Any, NoReturn, TypeVar
 
 import mirgen as mg
-from mirgen.layers.leftovers import Leftovers, own_matrices
+from mirgen.layers.pytorch.leftovers import Leftovers, own_matrices
 
 try:
     import torch
 
-    from mirgen.layers.torch_experts import convert_experts, experts_problem, is_experts
-    from mirgen.layers.torch_linear import TorchLinear
+    from mirgen.layers.pytorch.experts import convert_experts, experts_problem, is_experts
+    from mirgen.layers.pytorch.linear import TorchLinear
 except ImportError as error:
     raise mg.MirgenError(f"{error}: `pip install torch 'transformers>=5.17'`") from None
 

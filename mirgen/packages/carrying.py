@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from mirgen.decorators import Operator
+from mirgen.api.decorators import Operator
 from mirgen.errors import MirgenError
 from mirgen.packages.namespaces import is_neighbour, module_path
 from mirgen.packages.spec_files import Spec, declaration_of, load_spec

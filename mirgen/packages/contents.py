@@ -10,17 +10,17 @@ from typing import Any
 
 import attrs
 
+from mirgen.api.launcher import Launcher
+from mirgen.api.variant import Variant
+from mirgen.compiler.tuning.file import tuning_text
+from mirgen.compiler.tuning.plans import named_tuning
 from mirgen.errors import MirgenError
 from mirgen.packages.carrying import carried_files
 from mirgen.packages.launchers import write_launchers
 from mirgen.packages.manifest import MANIFEST, TUNING, Manifest, plain_settings
 from mirgen.packages.meaning import meaning_of
-from mirgen.packages.plan_data import to_data
 from mirgen.packages.spec_files import Spec
-from mirgen.runtime.launcher import Launcher
-from mirgen.runtime.variant import Variant
-from mirgen.tuning.file import tuning_text
-from mirgen.tuning.plans import named_tuning
+from mirgen.plan.storage import to_data
 
 _LONGEST_STEM = 100
 

@@ -13,14 +13,14 @@ from pathlib import Path
 
 import numpy as np
 
-from mirgen.codegen.plan import Kernel, Plan
-from mirgen.codegen.template_kernel import authors_lines, is_stock, write_template_kernel
-from mirgen.codegen.text import comment, literal, stored_type
-from mirgen.language.graph import Node, Program, RowLaunch, TemplateLaunch, reachable
-from mirgen.language.types import i64
-from mirgen.schedule.rows import row_length
+from mirgen.compiler.cuda.text import comment, literal, stored_type
+from mirgen.compiler.rows.schedule import row_length
+from mirgen.compiler.template_kernel import authors_lines, is_stock, write_template_kernel
+from mirgen.files import STOCK_SPECS
+from mirgen.ir.graph import Node, Program, RowLaunch, TemplateLaunch, reachable
+from mirgen.ir.types import i64
+from mirgen.plan.kernels import Kernel, Plan
 
-_STOCK_SPECS = (Path(__file__).parents[1] / "specs").resolve()
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.\d+(?:e[-+]\d+)?f|\d+LL)\b")
 # What the generator writes of its own accord: a product's gains, and the bounds of an index.
 _OWN_NUMBERS = frozenset({"32.0f", "128.0f", "65536.0f", "0LL", "1LL"})
@@ -130,7 +130,7 @@ def _arithmetic(nodes: Sequence[Node], code: str) -> Iterator[str]:
 def _lines(nodes: Sequence[Node], bodies: str) -> Iterator[str]:
     files = {node.location.file for node in nodes}
     # The lines of stock operators change from one release to the next.
-    if all(Path(file).resolve().parent != _STOCK_SPECS for file in files):
+    if all(Path(file).resolve().parent != STOCK_SPECS.resolve() for file in files):
         text = _LAYOUT.sub("", "".join(line for file in files for line in linecache.getlines(file)))
         for line in _QUOTE.findall(bodies):
             if _LAYOUT.sub("", line) not in text:

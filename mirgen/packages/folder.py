@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from mirgen.errors import MirgenError
+from mirgen.files import best_effort_lock
 from mirgen.packages.carrying import normalized
 from mirgen.packages.journal import (
     STAGING_PREFIX,
@@ -19,7 +20,6 @@ from mirgen.packages.journal import (
     write_journal,
 )
 from mirgen.packages.manifest import MANIFEST, read_manifest
-from mirgen.runtime.cache_lock import best_effort_lock
 
 Drift: TypeAlias = dict[str, Literal["missing", "changed", "stale"]]
 

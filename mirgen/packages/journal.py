@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mirgen.errors import MirgenError
-from mirgen.runtime.cache import write_atomically
+from mirgen.files import write_atomically
 
 STAGING_PREFIX = ".mirgen-"
 _JOURNAL = "journal.json"

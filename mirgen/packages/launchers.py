@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import attrs
 
-from mirgen.codegen.rendering import render
-from mirgen.language.declaration import Declaration
+from mirgen.api.launcher import Launcher
+from mirgen.compiler.cuda.rendering import render
+from mirgen.ir.declaration import Declaration
 from mirgen.packages.literals import docstring_line, literal
 from mirgen.packages.signatures import Annotation, annotation_of, description_of, results_of
-from mirgen.runtime.launcher import Launcher
 
 _TYPING_NAMES = ("Any", "Generic", "Literal", "NamedTuple", "TypeVar")
 _MODULE_NAMES = frozenset(

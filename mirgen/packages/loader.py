@@ -10,18 +10,18 @@ from typing import Any
 
 import attrs
 
-from mirgen.codegen.plan import Plan
+from mirgen.api.launcher import Launcher
+from mirgen.api.variant import Variant, variant_key
 from mirgen.errors import MirgenError
-from mirgen.language.declaration import Declaration, Settings
-from mirgen.language.graph import Program
+from mirgen.ir.declaration import Declaration, Settings
+from mirgen.ir.graph import Program
 from mirgen.packages.evidence import differences
 from mirgen.packages.journal import is_half_written
 from mirgen.packages.manifest import TUNING, plain_settings, read_manifest
 from mirgen.packages.meaning import is_comparable, meaning_of
-from mirgen.packages.plan_data import from_data
 from mirgen.packages.spec_files import Spec, declaration_of, load_spec
-from mirgen.runtime.launcher import Launcher
-from mirgen.runtime.variant import Variant, variant_key
+from mirgen.plan.kernels import Plan
+from mirgen.plan.storage import from_data
 
 
 class _TunedLauncher(Launcher):

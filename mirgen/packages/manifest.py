@@ -10,8 +10,8 @@ from typing import Any
 import attrs
 
 from mirgen.errors import MirgenError
-from mirgen.language.declaration import Settings
-from mirgen.language.types import DType, Format
+from mirgen.ir.declaration import Settings
+from mirgen.ir.types import DType, Format
 
 FORMAT = 1
 MANIFEST = "manifest.json"

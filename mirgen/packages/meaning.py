@@ -7,10 +7,10 @@ from typing import Any
 
 import attrs
 
-from mirgen.codegen.template_kernel import authors_lines, is_stock, write_template_kernel
-from mirgen.language.dims import Extent
-from mirgen.language.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch
-from mirgen.language.types import DType, Format
+from mirgen.compiler.template_kernel import authors_lines, is_stock, write_template_kernel
+from mirgen.ir.dims import Extent
+from mirgen.ir.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch
+from mirgen.ir.types import DType, Format
 
 # Raise it when an unchanged spec gets another digest, as it does if the graph of a stock operator
 # or of `mg.quantize` changes. Packages of another revision are judged by their kernels' text.

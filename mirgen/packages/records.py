@@ -1,4 +1,4 @@
-"""Reads the records that `mirgen.runtime.record` writes, and finds their variants again."""
+"""Reads the records that `mirgen.api.record` writes, and finds their variants again."""
 
 import enum
 import importlib
@@ -12,21 +12,15 @@ from typing import Any
 
 import attrs
 
-from mirgen.decorators import Operator
+from mirgen.api.decorators import Operator
+from mirgen.api.launcher import Launcher
+from mirgen.api.record import STOCK_NAME, STOCK_TYPES, VERSION, VERSION_KEY, import_root
+from mirgen.api.variant import Variant
 from mirgen.errors import MirgenError
-from mirgen.language.locations import Location, blame
+from mirgen.files import STOCK_PACKAGE
+from mirgen.ir.locations import Location, blame
 from mirgen.packages.loader import Package
 from mirgen.packages.spec_files import load_spec
-from mirgen.runtime.launcher import Launcher
-from mirgen.runtime.record import (
-    STOCK_NAME,
-    STOCK_PACKAGE,
-    STOCK_TYPES,
-    VERSION,
-    VERSION_KEY,
-    import_root,
-)
-from mirgen.runtime.variant import Variant
 
 _MAIN_GUARD = re.compile(rb"^if +__name__ *== *['\"]__main__['\"]", re.MULTILINE)
 

@@ -10,11 +10,11 @@ from typing import Any
 import attrs
 
 from mirgen.errors import MirgenError
-from mirgen.language.declaration import Declaration
-from mirgen.language.graph import Program, QuantizedBuffers
-from mirgen.language.parameters import Choice, Parameter, Scalar, Tensor, either
+from mirgen.ir.declaration import Declaration
+from mirgen.ir.graph import Program, QuantizedBuffers
+from mirgen.ir.parameters import Choice, Parameter, Scalar, Tensor, either
+from mirgen.ir.types import DType, Format, f32
 from mirgen.language.tracing import trace
-from mirgen.language.types import DType, Format, f32
 from mirgen.packages.literals import literal
 
 _ARRAY = "Array"

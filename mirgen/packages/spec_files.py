@@ -11,13 +11,14 @@ from types import ModuleType
 
 import attrs
 
-from mirgen.decorators import Operator
+from mirgen.api.decorators import Operator
 from mirgen.errors import MirgenError
-from mirgen.language.declaration import Declaration
-from mirgen.language.locations import Location, SpecError, blame
+from mirgen.files import STOCK_SPECS
+from mirgen.ir.declaration import Declaration
+from mirgen.ir.locations import Location, SpecError, blame
 from mirgen.packages.namespaces import Namespace
 
-_STOCK_FOLDER = (Path(__file__).parent.parent / "specs").resolve()
+_STOCK_FOLDER = STOCK_SPECS.resolve()
 
 
 @attrs.frozen

@@ -8,10 +8,10 @@ import attrs
 import numpy as np
 
 from mirgen.errors import MirgenError
-from mirgen.language import locations
-from mirgen.language.dims import concrete, evaluate, term_of
-from mirgen.language.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch, reachable
-from mirgen.language.types import f32
+from mirgen.ir import locations
+from mirgen.ir.dims import concrete, evaluate, term_of
+from mirgen.ir.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch, reachable
+from mirgen.ir.types import f32
 from mirgen.reference import numerics, products
 from mirgen.reference.numerics import Array
 

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mirgen.language.graph import divides_exactly
-from mirgen.language.types import DType, Format, bf16, e2m1, e4m3, e8m0, f16, f32
+from mirgen.ir.graph import divides_exactly
+from mirgen.ir.types import DType, Format, bf16, e2m1, e4m3, e8m0, f16, f32
 
 Array: TypeAlias = np.ndarray[Any, Any]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mirgen.language.graph import Product
+from mirgen.ir.graph import Product
 from mirgen.reference.numerics import Array, decode
 
 

@@ -1,1 +1,1 @@
-"""Checks a call's arguments, and runs its variant on the GPU, the emulator or the reference."""
+"""Checks a call's arguments against a Plan, and runs it."""

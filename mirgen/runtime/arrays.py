@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from mirgen.errors import CUPY_ADVICE, MirgenError
-from mirgen.language.types import TENSOR_TYPES, DType, e4m3, e8m0, u8
+from mirgen.ir.types import TENSOR_TYPES, DType, e4m3, e8m0, u8
 from mirgen.runtime.views import CPU, View, plain_strides
 
 _OUR_NAMES = {dtype.numpy.name: dtype.name for dtype in (*TENSOR_TYPES, e8m0)}

@@ -9,12 +9,12 @@ from typing import Any
 import attrs
 
 from mirgen.errors import MirgenError
-from mirgen.language.declaration import Declaration, Settings
-from mirgen.language.dims import Dim, Extent, concrete, evaluate
-from mirgen.language.graph import Buffer, Program, RowLaunch, reachable
-from mirgen.language.parameters import Choice, Scalar, Tensor, either
-from mirgen.language.sizing import Sizing, settle
-from mirgen.language.types import TENSOR_TYPES, DType, Format, e4m3, f32, u8
+from mirgen.ir.declaration import Declaration, Settings
+from mirgen.ir.dims import Dim, Extent, concrete, evaluate
+from mirgen.ir.graph import Buffer, Program, RowLaunch, reachable
+from mirgen.ir.parameters import Choice, Scalar, Tensor, either
+from mirgen.ir.shapes import Sizing, settle
+from mirgen.ir.types import TENSOR_TYPES, DType, Format, e4m3, f32, u8
 from mirgen.runtime.operands import Operand, QuantizedOperand, describe
 from mirgen.runtime.placement import Placement
 from mirgen.runtime.quantized import SMALLEST_SCALE

@@ -8,19 +8,19 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
+from mirgen.api.reference import cpu_backend, run_reference
+from mirgen.api.variant import Variant
+from mirgen.backends.cuda.driver import Gpu, gpu
 from mirgen.errors import MirgenError
-from mirgen.language.declaration import Declaration, Settings
+from mirgen.ir.declaration import Declaration, Settings
 from mirgen.runtime.arrays import NUMPY, Library, device_name, stream_on
 from mirgen.runtime.binding import number_ranges, place_inputs, read_inputs, scalar_slots
 from mirgen.runtime.checks import Checks, element_masks
-from mirgen.runtime.cpu import cpu_backend, run_reference
-from mirgen.runtime.driver import Gpu, gpu
 from mirgen.runtime.execution import Emulator, KernelRunner
 from mirgen.runtime.operands import Operand, describe, leaves_of
 from mirgen.runtime.outputs import Assembler, Outputs, describe_outs
 from mirgen.runtime.overlap import guard_overlaps
 from mirgen.runtime.placement import Bindings
-from mirgen.runtime.variant import Variant
 from mirgen.runtime.views import CPU
 from mirgen.runtime.workspace import Workspace, place_workspace
 

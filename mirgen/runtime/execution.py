@@ -12,16 +12,16 @@ from typing import Any
 
 import attrs
 
-from mirgen.codegen.plan import Kernel
+from mirgen.api.reference import cpu_backend
+from mirgen.api.variant import Variant
+from mirgen.backends.cuda.driver import Gpu
+from mirgen.backends.cuda.tensor_maps import encode_for_emulator
 from mirgen.errors import MirgenError
-from mirgen.language.dims import evaluate
-from mirgen.runtime.cpu import cpu_backend
-from mirgen.runtime.driver import Gpu
-from mirgen.runtime.packing import Parameters
+from mirgen.ir.dims import evaluate
+from mirgen.plan.kernels import Kernel
+from mirgen.plan.targets import Target
+from mirgen.runtime.parameters import Parameters
 from mirgen.runtime.placement import Bindings, Placement
-from mirgen.runtime.targets import Target
-from mirgen.runtime.tensor_maps import encode_for_emulator
-from mirgen.runtime.variant import Variant
 
 _MAX_GRID = 2**31 - 1
 
@@ -70,7 +70,7 @@ class Emulator:
 
 @cache
 def _emulated(source: str, entry: str, arch: int) -> Any:
-    from mirgen.emulator import EmulatedKernel
+    from mirgen.backends.emulator import EmulatedKernel
 
     return EmulatedKernel(source, entry, arch)
 

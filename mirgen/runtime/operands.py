@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from mirgen.errors import MirgenError
-from mirgen.language.parameters import is_int, is_number
+from mirgen.ir.parameters import is_int, is_number
 from mirgen.runtime.arrays import Library, adopt, library_of
 from mirgen.runtime.quantized import QuantizedTensor
 from mirgen.runtime.views import View

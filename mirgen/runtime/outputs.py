@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import attrs
 
 from mirgen.errors import MirgenError
-from mirgen.language.dims import concrete, term_of
-from mirgen.language.graph import Buffer, Program, QuantizedBuffers, Result
-from mirgen.language.sizing import Sizing
-from mirgen.language.types import DType, e4m3
+from mirgen.ir.dims import concrete, term_of
+from mirgen.ir.graph import Buffer, Program, QuantizedBuffers, Result
+from mirgen.ir.shapes import Sizing
+from mirgen.ir.types import DType, e4m3
 from mirgen.runtime import scale_layouts
 from mirgen.runtime.arrays import Library
 from mirgen.runtime.binding import place, place_grouped

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from mirgen.api.variant import Variant
 from mirgen.errors import MirgenError
 from mirgen.runtime.placement import Bindings, Placement
-from mirgen.runtime.variant import Variant
 
 _MAX_REMEMBERED = 256
 

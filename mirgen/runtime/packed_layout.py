@@ -6,9 +6,9 @@ its units in turn, each ordered as templates/device/weights.cuh reads it.
 
 import numpy as np
 
-from mirgen.language.types import e4m3
+from mirgen.compiler.products.tiling import PANEL
+from mirgen.ir.types import e4m3
 from mirgen.reference.numerics import convert
-from mirgen.schedule.tiling import PANEL
 
 # The sign bit, and the lowest magnitude bit, of each of the four codes in 16 bits.
 _FIELDS = ((15, 6), (9, 0), (13, 3), (14, 10))

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from mirgen.backends.cuda.tensor_maps import Matrices
 from mirgen.errors import MirgenError
 from mirgen.runtime import scale_layouts
-from mirgen.runtime.tensor_maps import Matrices
 from mirgen.runtime.views import View
 
 

@@ -6,8 +6,8 @@ import math
 from typing import Any, Generic, NoReturn, TypeVar
 
 from mirgen.errors import MirgenError
-from mirgen.language.parameters import either, is_int, is_number
-from mirgen.language.types import DType, Format, e2m1, f32
+from mirgen.ir.parameters import either, is_int, is_number
+from mirgen.ir.types import DType, Format, e2m1, f32
 from mirgen.runtime import scale_layouts
 from mirgen.runtime.arrays import Library, adopt, device_name, library_of
 from mirgen.runtime.views import View

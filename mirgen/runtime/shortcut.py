@@ -11,7 +11,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
-from mirgen.codegen.rendering import render
+from mirgen.compiler.cuda.rendering import render
 from mirgen.errors import MirgenError
 from mirgen.runtime.arrays import library_of, stream_on
 from mirgen.runtime.call import Call

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mirgen.codegen.plan import Temporary
 from mirgen.errors import MirgenError
-from mirgen.language.dims import evaluate
-from mirgen.language.types import u8
+from mirgen.ir.dims import evaluate
+from mirgen.ir.types import u8
+from mirgen.plan.kernels import Temporary
 from mirgen.runtime.arrays import Library
 from mirgen.runtime.binding import TYPES_BY_NAME
 from mirgen.runtime.operands import Operand, QuantizedOperand

@@ -1,4 +1,4 @@
-// What the parts of the runtime share. The structures mirror mirgen/emulator/kernel.py.
+// What the parts of the runtime share. The structures mirror mirgen/backends/emulator/kernel.py.
 #pragma once
 #include <stdint.h>
 

@@ -1,0 +1,78 @@
+"""Moves each inexact result of the reference by up to its stated error."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from mirgen.ir.graph import Node
+from mirgen.ir.types import f32
+from mirgen.reference.error_bounds import APPROXIMATE, function_error, product_error, sum_error
+from mirgen.reference.numerics import Array
+from mirgen.reference.products import multiply
+
+
+class Nudge:
+    """An observer of the reference. With no seed, everything moves the same way."""
+
+    def __init__(self, strength: float, seed: int | None = None) -> None:
+        self._strength = strength
+        self._rng = None if seed is None else np.random.default_rng(seed)
+        self.used = False
+
+    def __call__(self, node: Node, inputs: list[Array], result: Array) -> Array:
+        if node.op in APPROXIMATE:
+            # These keep their sign, and the smallest results flush to zero.
+            moved = abs(result) + self._share(function_error(node.op, inputs[0], result))
+            return np.asarray(np.copysign(np.maximum(moved, 0), result), np.float32)
+        if node.op == "sum" and node.dtype is f32:
+            return self._sum(inputs[0], node.detail)
+        if node.op == "product":
+            return self._product(node, inputs, result)
+        if node.op == "kernel":
+            finite = np.where(np.isfinite(result), abs(result), 0)
+            largest = finite.max(-1, keepdims=True, initial=0) if result.ndim else finite
+            error = np.broadcast_to(node.detail * largest, result.shape)
+            return np.asarray(result + self._share(error), np.float32)
+        return result
+
+    def _share(self, error: Array) -> Array:
+        self.used = True
+        shares = 1 if self._rng is None else self._rng.uniform(-1, 1, error.shape)
+        return np.where(np.isfinite(error), error * np.clip(self._strength * shares, -1, 1), 0)
+
+    def _product(self, node: Node, inputs: list[Array], exact: Array) -> Array:
+        magnitude = multiply(node.detail, inputs, each=np.abs)
+        total = exact + self._share(product_error(inputs[0], magnitude))
+        # Whether a partial sum overflows, and which way, depends on the order of the terms.
+        outcome: Array | float = self._strength * np.inf
+        if self._rng is not None:
+            outcome = np.where(self._strength > 0, np.nan, total)
+        return np.asarray(np.where(magnitude > f32.largest, outcome, total), np.float32)
+
+    def _sum(self, terms: Array, axis: int) -> Array:
+        gains, losses = (
+            part(terms, 0).sum(axis, np.float64, keepdims=True) for part in (np.maximum, np.minimum)
+        )
+        exact = gains + losses
+        total = exact + self._share(sum_error(terms.shape[axis], gains - losses))
+        if self._rng is not None:
+            # Terms that nearly cancel may do so exactly, which no continuous nudge would find.
+            cancels = (total * exact < 0) & (self._rng.random(total.shape) < 0.5)
+            total = np.where(cancels, 0, total)
+            # Whether a partial sum overflows, and which way, depends on the order of the terms.
+            for part in (gains, losses):
+                overflows = (abs(part) > f32.largest) & (self._rng.random(total.shape) < 0.5)
+                total = np.where(overflows, total + part * np.inf, total)
+            either = np.minimum(gains, -losses) > f32.largest
+            settled = self._rng.choice([-np.inf, np.inf, np.nan], total.shape)
+            total = np.where(either & ~np.isfinite(total), settled, total)
+        return np.asarray(total, np.float32)
+
+
+def nudges() -> Iterator[Nudge]:
+    """Opposite pairs, the likeliest to explain a difference first."""
+    yield from (Nudge(1), Nudge(-1))
+    # Strong ones reach the corners. Weak ones find outcomes in which only some roundings flip.
+    for seed, strength in enumerate(itertools.cycle((8, 1 / 4, 1, 1 / 8))):
+        yield from (Nudge(strength, seed), Nudge(-strength, seed))

@@ -1,0 +1,93 @@
+"""Finds what a program's parameters serve as: ids and the axes they index, or weights."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from mirgen.compiler.fusion import products_in
+from mirgen.ir.dims import Extent, Shape, Size, concrete, product
+from mirgen.ir.graph import Node, Program, RowLaunch, reachable
+
+
+@attrs.frozen
+class Lookup:
+    """A gather or a scattered store."""
+
+    ids: Node
+    table: Shape
+    axis: int
+    scatters: bool
+
+    @property
+    def size(self) -> Size:
+        return self.table[self.axis]
+
+    @property
+    def parameters(self) -> set[str]:
+        return integer_parameters(self.ids)
+
+
+def integer_parameters(root: Node) -> set[str]:
+    """The integer tensors and scalars that a value is made from."""
+    names = set()
+    seen, pending = {root}, [root]
+    while pending:
+        node = pending.pop()
+        if node.op in ("load", "scalar"):
+            names.add(node.detail.name if node.op == "load" else node.detail)
+        # The ids of an inner gather index another table.
+        sources = node.inputs[:1] if node.op == "gather" else node.inputs
+        fresh = [one for one in sources if one.dtype.kind == "int" and one not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return names
+
+
+def row_launches(program: Program) -> list[RowLaunch]:
+    return [launch for launch in program.launches if isinstance(launch, RowLaunch)]
+
+
+def products(program: Program) -> list[Node]:
+    return products_in([root for launch in row_launches(program) for root in launch.roots])
+
+
+def weight_parameter(node: Node) -> str:
+    return str(node.inputs[1].detail.name).partition(".")[0]
+
+
+def _flat(shape: Shape) -> Size:
+    term = product(shape)
+    return term if isinstance(term, int) else Extent(term)
+
+
+def lookups(program: Program) -> Iterator[Lookup]:
+    for launch in row_launches(program):
+        for store in launch.stores:
+            if store.at is not None:
+                shape, axes = store.buffer.shape, store.at_axes
+                yield Lookup(store.at, (_flat(shape[:axes]), *shape[axes:]), 0, scatters=True)
+        for node in reachable(launch.roots):
+            if node.op == "gather":
+                yield Lookup(node.inputs[1], node.inputs[0].shape, node.detail, scatters=False)
+
+
+def picked_shares(program: Program, sizes: Mapping[str, int]) -> Iterator[tuple[str, float]]:
+    """For each table or bank, the most of it that one call's ids or groups can pick."""
+    for launch in row_launches(program):
+        picks = [(one.buffer, one.at, one.buffer.shape[0]) for one in launch.stores if one.at]
+        picks += [
+            (load.detail, node.inputs[1], node.inputs[0].shape[node.detail])
+            for node in reachable(launch.roots)
+            if node.op == "gather"
+            for load in reachable(node.inputs[:1])
+            if load.op == "load"
+        ]
+        for table, ids, axis in picks:
+            entries, *counts = concrete((axis, *ids.shape), sizes)
+            yield table.name.partition(".")[0], min(math.prod(counts) / max(entries, 1), 1)
+    for node in products(program):
+        if grouping := node.detail.grouping:
+            shape = (node.shape[0], grouping.rows.shape[0], node.inputs[1].shape[0])
+            rows, groups, matrices = concrete(shape, sizes)
+            yield weight_parameter(node), min(rows, groups, matrices) / matrices

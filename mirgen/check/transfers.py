@@ -1,0 +1,28 @@
+"""Moves arguments to a device, and measures them."""
+
+from typing import Any
+
+import numpy as np
+
+from mirgen.check.devices import Device
+from mirgen.runtime.quantized import QuantizedTensor
+
+
+def uploaded(value: Any, device: Device) -> Any:
+    if isinstance(value, QuantizedTensor):
+        return value._with_arrays(*(uploaded(part, device) for part in _parts(value)))
+    if not isinstance(value, np.ndarray):
+        return value
+    # By its bytes, since CuPy cannot copy every NumPy type.
+    dense = np.asarray(value, order="C")
+    return device.view(device.upload(dense.reshape(-1).view(np.uint8)), 0, dense)
+
+
+def size_of(value: Any) -> int:
+    if isinstance(value, QuantizedTensor):
+        value = _parts(value)
+    return sum(map(size_of, value)) if isinstance(value, tuple) else getattr(value, "nbytes", 0)
+
+
+def _parts(tensor: QuantizedTensor[Any]) -> tuple[Any, Any, Any]:
+    return tensor.data, tensor.scales, tensor.global_scale

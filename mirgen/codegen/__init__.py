@@ -1,1 +1,0 @@
-"""Turns a Program into CUDA, and operators into a package of launchers."""

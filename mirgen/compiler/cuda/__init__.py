@@ -1,0 +1,1 @@
+"""The text of a CUDA file: names, parameters, helpers and templates."""

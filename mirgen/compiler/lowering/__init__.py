@@ -1,0 +1,1 @@
+"""Turns graph nodes into the statements that one thread runs."""

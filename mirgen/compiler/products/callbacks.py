@@ -1,0 +1,163 @@
+"""The small functions, written from the graph, that a matrix-product template calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from mirgen.compiler.cuda.fields import Fields
+from mirgen.compiler.cuda.library import helper_names
+from mirgen.compiler.cuda.text import Namer
+from mirgen.compiler.lowering.addressing import Addresses
+from mirgen.compiler.lowering.emit import Emitter
+from mirgen.compiler.lowering.fragments import Lowering
+from mirgen.compiler.lowering.index import Index
+from mirgen.compiler.lowering.locals import ELEMENT_NUMBER, UNIFORM, Formula, Local, Locals, Routine
+from mirgen.compiler.lowering.positions import Coordinate, Position
+from mirgen.compiler.lowering.stores import store_statement
+from mirgen.compiler.rows.cooperation import guarded
+from mirgen.compiler.rows.kernel import RESERVED
+from mirgen.ir.dims import Size
+from mirgen.ir.graph import Buffer, Grouping, Node, Store, reachable
+
+# The names that templates/matmul/base.cu.j2 gives these functions.
+_GIVEN = frozenset(
+    [
+        "tile",
+        "row",
+        "group",
+        "batch",
+        "products",
+        "tokens",
+        "first_row",
+        "chunks",
+        "first_chunk",
+    ]
+)
+
+
+@attrs.frozen
+class Epilogue:
+    # The loads that are the same all over a tile.
+    for_tile: list[str]
+    for_batch: list[str]
+
+
+class Callbacks:
+    """Each method gives the statements of one function, which one thread runs on its own."""
+
+    def __init__(
+        self, fields: Fields, written: frozenset[Buffer], names: Mapping[Node, str]
+    ) -> None:
+        self._fields = fields
+        self._written = written
+        self._names = names
+        self.alignments: dict[str, int] = {}
+
+    def group_at(self, grouping: Grouping) -> list[str]:
+        lowering = self._start()
+        nodes = [grouping.offsets, grouping.rows, grouping.indices]
+        position = Position.of(
+            [_coordinate(lowering.locals.new("group", "int"), nodes[0].shape[0])], nodes[0].shape
+        )
+        members = ", ".join(f"int({lowering.fragment(node, position, 1)})" for node in nodes)
+        return _returning(lowering, nodes, f"{{{members}}}")
+
+    def x_row(self, x: Node) -> list[str]:
+        """The address of a row, or null for a bad id."""
+        lowering = self._start()
+        row = _coordinate(lowering.locals.new("row", "i64"), x.shape[0])
+        table, roots, condition = x, [], ""
+        if x.op == "gather":
+            table, ids = x.inputs
+            id = lowering.checked_id(ids, Position.of([row], ids.shape), table.shape[0])
+            row, roots, condition = (
+                lowering.entry(id, table.shape[0]),
+                [ids],
+                f"{id} < 0 ? nullptr : ",
+            )
+        pointer = lowering.addresses.pointer(
+            table.detail, Position.of([row, Index()], table.shape), 8
+        )
+        return _returning(lowering, roots, condition + pointer)
+
+    def epilogue(
+        self, stores: Sequence[Store], gains: Mapping[Node, int], width: int, items: int
+    ) -> Epilogue:
+        """`gains` has the products in order, each with the factor that its sums still lack."""
+        lowering = self._start()
+        locals, first = lowering.locals, next(iter(gains))
+        loop = locals.loop("item", items, unrolled=True) if items > 1 else None
+        item, spread = loop or 0, loop.spread if loop else UNIFORM
+        own_row = locals.scalar("own_row", "i64", "first_row + min(batch.token(), tokens - 1)")
+        own_chunk = locals.scalar("own_chunk", "int", f"first_chunk + batch.chunk({item})", spread)
+        chunk = locals.scalar("chunk", "int", f"min({own_chunk}, chunks - 1)", spread)
+        row = _coordinate(own_row, first.shape[0])
+        column = _coordinate(chunk, first.shape[1], width)
+        element = ELEMENT_NUMBER if width > 1 else 0
+        known = {
+            node: Formula(
+                f"products[{item}][{number}][{element}]" + f" * {gain}.0f" * (gain > 1), gain == 1
+            )
+            for number, (node, gain) in enumerate(gains.items())
+        }
+        if (grouping := first.detail.grouping) is not None:
+            known[grouping.group] = Formula("i64(tile.group)")
+            known[grouping.matrix] = Formula("i64(tile.matrix)")
+            known[grouping.member] = Formula("true")
+        # A tile holds only rows that are in its group.
+        stores = [attrs.evolve(store, mask=None) for store in stores]
+        position = Position.of([row, column], first.shape)
+        statements = [store_statement(lowering, store, position, width) for store in stores]
+        _lower(lowering, [node for store in stores for node in store.roots], known)
+        sums = [known[node] for node in gains]
+        products = [one for one in locals.all if one.definition in sums]
+        live = locals.scalar(
+            "live", "bool", f"{own_chunk} < chunks && batch.token() < tokens", spread
+        )
+        body = tuple(guarded([live, *one.conditions], one.code) for one in statements)
+        fetch = locals.routine(Routine(head=("batch.fetch(products);",)))
+        result = locals.routine(Routine(variable=loop, body=body))
+        emitter = _emitter(locals, [fetch, result])
+        loads = [local for local in emitter.order if local.words]
+        varying = emitter.dependents([own_row, own_chunk, *products])
+        for_tile = emitter.lines(emitter.ahead((one for one in loads if one not in varying), ""))
+        comment = "Loads go first, and land while the sums change hands."
+        early = emitter.ahead((one for one in loads if one in varying), comment)
+        return Epilogue(for_tile, emitter.lines([*early, fetch, result]))
+
+    def _start(self) -> Lowering:
+        locals = Locals()
+        addresses = Addresses(locals, self._fields, self._written)
+        addresses.alignments = self.alignments
+        return Lowering(locals, self._fields, addresses, self._names)
+
+
+def _returning(lowering: Lowering, roots: Sequence[Node], code: str) -> list[str]:
+    _lower(lowering, roots, {})
+    result = lowering.locals.routine(Routine(body=(f"return {code};",)))
+    return _emitter(lowering.locals, [result]).lines([result])
+
+
+def _lower(lowering: Lowering, roots: Sequence[Node], known: Mapping[Node, Formula]) -> None:
+    for node in reversed(reachable(roots, known)):
+        fragments = lowering.take(node)
+        if node in known:
+            for local in fragments.values():
+                local.definition = known[node]
+        else:
+            lowering.define(node, fragments)
+    lowering.finish()
+
+
+def _emitter(locals: Locals, results: Sequence[Local]) -> Emitter:
+    return Emitter(locals, results, Namer(RESERVED | _GIVEN | helper_names()))
+
+
+def _coordinate(local: Local, size: Size, width: int = 1) -> Coordinate:
+    """A variable that counts runs of `width` along an axis of this size."""
+    if not isinstance(size, int):
+        return local
+    local.size = size // width
+    return Index.of(local) * width

@@ -1,0 +1,312 @@
+"""Writes the kernels of a launch with matrix products: one for each schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from mirgen.compiler.cuda.code_size import require_compilable
+from mirgen.compiler.cuda.fields import Fields
+from mirgen.compiler.cuda.library import helper_names
+from mirgen.compiler.cuda.rendering import render_cuda
+from mirgen.compiler.cuda.text import identifier
+from mirgen.compiler.fusion import Job, jobs_of, products_in, same_rows
+from mirgen.compiler.products.fingerprint import fingerprint
+from mirgen.compiler.products.rules import Rule, choose_products
+from mirgen.compiler.products.shared_callbacks import Lowered, SharedCallbacks
+from mirgen.compiler.products.tiling import PANEL, Pass, Problem, Tiling
+from mirgen.compiler.rows.kernel import RESERVED
+from mirgen.ir.dims import Term, ceil_divide, join, spell, term_of
+from mirgen.ir.graph import Node, Program, RowLaunch, reachable
+from mirgen.ir.types import e4m3, f16, nvfp4
+from mirgen.plan.kernels import Field, Kernel
+
+# What a block knows of its first tile while the kernel before is still running.
+_FirstTile: TypeAlias = Literal["settled", "guessed", "late"]
+
+
+def problem_of(launch: RowLaunch) -> Problem:
+    jobs = jobs_of(launch)
+    first = jobs[0].products[0]
+    grouping = first.detail.grouping
+    return Problem(
+        rows=term_of(first.shape[0]),
+        columns=term_of(first.shape[1]),
+        groups=term_of(grouping.rows.shape[0]) if grouping else None,
+        jobs=len(jobs),
+        products=len(jobs[0].products),
+        passes=tuple(_describe(products) for job in jobs for products in _passes(job)),
+    )
+
+
+def write_product_kernels(
+    program: Program, launch: RowLaunch, previous: RowLaunch | None, rules: Sequence[Rule] = ()
+) -> list[Kernel]:
+    """`previous` is the launch just before, if it is a known one."""
+    first_tile = _first_tile(launch, previous)
+    # Tuned rules are written once, and an operator's own kernels name its variant.
+    if rules or launch.declaration is program.declaration:
+        return _write(program, launch, first_tile, rules)
+    return list(_write_step(_Step(fingerprint(program, launch), program, launch), first_tile))
+
+
+@attrs.frozen
+class _Step:
+    fingerprint: Hashable
+    program: Program = attrs.field(eq=False)
+    launch: RowLaunch = attrs.field(eq=False)
+
+
+# The variants of a pipeline often differ in only one of its steps.
+@lru_cache(maxsize=16)
+def _write_step(step: _Step, first_tile: _FirstTile) -> tuple[Kernel, ...]:
+    return tuple(_write(step.program, step.launch, first_tile, ()))
+
+
+def _write(
+    program: Program, launch: RowLaunch, first_tile: _FirstTile, rules: Sequence[Rule]
+) -> list[Kernel]:
+    jobs, problem = jobs_of(launch), problem_of(launch)
+    written: dict[Tiling, Kernel] = {}
+    lowered: Lowered = {}
+    kernels = []
+    for rule in rules or choose_products(problem, launch):
+        if rule.tiling not in written:
+            writer = _Writer(program, launch, jobs, problem, rule.tiling, lowered)
+            written[rule.tiling] = writer.kernel(first_tile)
+        kernels.append(
+            attrs.evolve(
+                written[rule.tiling], limit=rule.limit, hopper=rule.hopper, reason=rule.reason
+            )
+        )
+    return kernels
+
+
+def _first_tile(launch: RowLaunch, previous: RowLaunch | None) -> _FirstTile:
+    """Every kernel waits for the one before it before it lets the next start.
+
+    So the groups are settled if that kernel does not write them, and cannot have been left out for
+    having no work when this has some.
+    """
+    if (grouping := products_in(launch.roots)[0].detail.grouping) is None:
+        return "settled"
+    own = problem_of(launch)
+    read = reachable([grouping.offsets, grouping.rows, grouping.indices])
+    written = {store.buffer for store in previous.stores} if previous else set()
+    if any(node.op == "load" and node.detail in written for node in read):
+        return "late"
+    if previous and products_in(previous.roots):
+        before = problem_of(previous)
+        has_columns = isinstance(before.columns, int) and before.columns > 0
+        if has_columns and (before.rows, before.groups) == (own.rows, own.groups):
+            return "settled"
+    # Rows in group order took a kernel to arrange, which came after the one that made the groups.
+    # With weights as stored, a guess costs as much as it saves.
+    return "guessed" if all(one.packed and not one.gathers for one in own.passes) else "late"
+
+
+def _passes(job: Job) -> Iterator[Sequence[Node]]:
+    """Products that share x and a weight format go through K together."""
+    first, last = job.products[0], job.products[-1]
+    if same_rows(first.inputs[0], last.inputs[0]) and _describe([first]) == _describe([last]):
+        yield job.products
+    else:
+        yield from ([product] for product in job.products)
+
+
+def _describe(products: Sequence[Node]) -> Pass:
+    x, data = products[0].inputs[:2]
+    format = products[0].detail.format
+    return Pass(
+        length=int(x.shape[1]),
+        products=len(products),
+        bits=format.element.bits if format else 16,
+        block=format.block if format else None,
+        packed=data.detail.addressing == "packed",
+        gathers=x.op == "gather",
+        # An e8m0 scale may not fit in f16.
+        scales_sums=format is not None and format.scale is not e4m3 and x.dtype is f16,
+    )
+
+
+def _gain(product: Node) -> int:
+    """What the decoding of templates/device/weights.cuh leaves out of the sums."""
+    own = _describe([product])
+    if own.bits != 4 or own.scales_sums:
+        return 1
+    if own.packed:
+        return 2**7 if own.block == nvfp4.block else 2**16
+    return 2**7 if product.inputs[0].dtype is f16 else 2**5
+
+
+class _Writer:
+    def __init__(
+        self,
+        program: Program,
+        launch: RowLaunch,
+        jobs: Sequence[Job],
+        problem: Problem,
+        tiling: Tiling,
+        lowered: Lowered,
+    ) -> None:
+        self._program, self._launch, self._jobs = program, launch, jobs
+        self._problem, self._tiling = problem, tiling
+        spanning = program.declaration.spanning_dims(program.settings)
+        self._fields = Fields("args.", spanning, RESERVED | helper_names())
+        written = frozenset(store.buffer for store in launch.stores)
+        self._callbacks = SharedCallbacks(self._fields, written, program.names, lowered)
+
+    def kernel(self, first_tile: _FirstTile) -> Kernel:
+        program, declaration = self._program, self._launch.declaration
+        problem, tiling, fields = self._problem, self._tiling, self._fields
+        first = self._jobs[0].products[0]
+        grouping = first.detail.grouping
+        context = {
+            "jobs": [self._job(number, job) for number, job in enumerate(self._jobs)],
+            "group_at": self._callbacks.group_at(grouping) if grouping else None,
+            "groups": None if problem.groups is None else fields.size(problem.groups, True),
+            "rows": fields.size(problem.rows, enclosed=True),
+            "tile_rows": self._tile_rows(),
+            "first_tile": first_tile,
+            "prefetched_stages": problem.prefetched_stages,
+            "columns": fields.size(problem.columns),
+        }
+        declared = fields.declared(buffer.name for buffer in program.buffers)
+        # Tensor maps lead, for their alignment.
+        declared.sort(key=lambda item: item[0].kind != "map")
+        entry, grid = f"{identifier(declaration.name)}_kernel", self._blocks()
+        source = render_cuda(
+            f"matmul/{'hopper' if tiling.hopper else 'portable'}.cu.j2",
+            label=program.label if declaration is program.declaration else declaration.name,
+            doc=declaration.doc.partition("\n\n")[0].splitlines(),
+            entry=entry,
+            schedule=tiling,
+            grid=spell(grid),
+            shared_bytes=tiling.shared_bytes(problem),
+            stage_bytes=tiling.stage_bytes(problem),
+            activation=first.inputs[0].dtype,
+            products=problem.products,
+            passes=len(problem.passes),
+            width=problem.width,
+            widths=tiling.widths(problem),
+            batch=tiling.batch(problem),
+            items=tiling.items(problem),
+            copy_threads=tiling.copy_threads(problem),
+            fields=[text for _, text in declared],
+            maps=[f"args.{text.split()[-1]}" for field, text in declared if field.kind == "map"],
+            **context,
+        )
+        return Kernel(
+            source,
+            entry,
+            grid,
+            (tiling.threads, 1),
+            tiling.shared_bytes(problem),
+            tuple(field for field, _ in declared),
+            bundled=True,
+            alignments=self._callbacks.alignments if tiling.aligned else {},
+            schedule=tiling.name,
+            blocks_per_sm=tiling.blocks_per_sm if tiling.is_persistent else 0,
+        )
+
+    def _tile_rows(self) -> str:
+        """The host works it out, since a division would hold up the one thread that copies."""
+        rows = self._tiling.tile_rows(self._problem)
+        if isinstance(rows, int):
+            return str(rows)
+        return self._fields.add(Field("size", rows), "i64", "tile_rows")
+
+    def _blocks(self) -> Term:
+        """For the most tiles that there can be: each group may end in a tile that is not full."""
+        problem, tiling = self._problem, self._tiling
+        down = ceil_divide(problem.rows, tiling.tokens)
+        if problem.groups is not None:
+            ragged = join("+", problem.rows, join("*", problem.groups, tiling.tokens - 1))
+            down = join("min", problem.rows, join("//", ragged, tiling.tokens))
+        across = ceil_divide(problem.columns, PANEL * tiling.teams * tiling.depth)
+        return join("*", down, join("*", across, problem.jobs * tiling.cluster))
+
+    def _job(self, number: int, job: Job) -> dict[str, Any]:
+        suffix = str(number) if len(self._jobs) > 1 else ""
+        passes = list(_passes(job))
+        gains = {one: _gain(one) for one in job.products}
+        width, items = self._problem.width, self._tiling.items(self._problem)
+        epilogue = self._callbacks.epilogue(job.stores, gains, width, items)
+        require_compilable([*epilogue.for_tile, *epilogue.for_batch], self._launch.declaration)
+        return {
+            "number": number,
+            "name": f"epilogue{suffix}",
+            "epilogue": epilogue,
+            "passes": [
+                self._pass(f"Pass{number + place}", job.products.index(products[0]), products)
+                for place, products in enumerate(passes)
+            ],
+        }
+
+    def _pass(self, name: str, first_product: int, products: Sequence[Node]) -> dict[str, Any]:
+        own, x, format = _describe(products), products[0].inputs[0], products[0].detail.format
+        pitch = self._tiling.pitch(own)
+        any_order = not self._tiling.uses_wgmma and not own.scales_sums
+        codes = {
+            16: f"PlainCodes<{pitch}>",
+            8: f"Fp8Codes<{pitch}>",
+            4: f"StoredFp4Codes<{pitch}, {str(any_order).lower()}>",
+        }[own.bits]
+        scales = f"{format.scale.name.capitalize()}Scales" if format else "NoScales"
+        if own.packed:
+            codes = "PackedFp4Codes"
+        by_map = self._tiling.hopper and not own.gathers
+        tile_rows = self._tiling.tile_rows(self._problem)
+        weights = [self._weights(product, own) for product in products]
+        names = " and ".join(
+            product.inputs[1].detail.name.removesuffix(".data") for product in products
+        )
+        return {
+            "name": name,
+            "comment": f"Rows of {(x.inputs[0] if own.gathers else x).detail.name} times {names}",
+            "codes": codes,
+            "scales": scales,
+            "packed": own.packed,
+            "length": own.length,
+            "first_product": first_product,
+            "gathers": own.gathers,
+            "x_map": self._map(x, tile_rows, 2 * PANEL) if by_map else None,
+            "x_row": None if by_map else self._callbacks.x_row(x),
+            "products": len(products),
+            "parts": {
+                part: (type, [one[part][1] for one in weights])
+                for part, (type, _) in weights[0].items()
+            },
+        }
+
+    def _weights(self, product: Node, own: Pass) -> dict[str, tuple[str, str]]:
+        """The C++ type and code of each array of a weight."""
+        data = product.inputs[1]
+        if self._tiling.hopper and not own.packed:
+            parts = {"codes": ("const TensorMap&", self._map(data, PANEL, self._tiling.pitch(own)))}
+        else:
+            parts = {"codes": self._matrices(data)}
+        if own.packed:
+            parts["scales"] = self._matrices(product.inputs[2])
+        elif own.block:
+            buffer = product.inputs[2].detail
+            parts["scales"] = ("const u8*", self._fields.address(buffer, writes=False))
+            parts["layout"] = ("const ScaleLayout&", self._fields.layout(buffer))
+        return parts
+
+    def _matrices(self, load: Node) -> tuple[str, str]:
+        name = load.detail.name
+        self._callbacks.alignments[name] = 16
+        return "const Matrices&", self._fields.add(
+            Field("matrices", name), "Matrices", f"{name}_rows"
+        )
+
+    def _map(self, load: Node, rows: Term, row_bytes: int) -> str:
+        name = load.detail.name
+        self._callbacks.alignments[name] = 16
+        return self._fields.add(
+            Field("map", name, box=(rows, row_bytes)), "TensorMap", f"{name}_map"
+        )

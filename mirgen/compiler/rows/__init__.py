@@ -1,0 +1,1 @@
+"""Kernels in which a few threads share each row."""

@@ -1,0 +1,133 @@
+"""Writes the kernel of a row launch."""
+
+from __future__ import annotations
+
+import attrs
+
+from mirgen.compiler.cuda.code_size import require_compilable
+from mirgen.compiler.cuda.fields import Fields
+from mirgen.compiler.cuda.library import helper_names
+from mirgen.compiler.cuda.rendering import render_cuda
+from mirgen.compiler.cuda.text import Namer, identifier
+from mirgen.compiler.lowering.emit import TooMuchCodeError
+from mirgen.compiler.rows.schedule import RowSchedule, choose_rows
+from mirgen.compiler.rows.sections import Section, SectionWriter, padding_section
+from mirgen.ir.dims import Extent, Term, join, run_time_axes, spell
+from mirgen.ir.graph import Buffer, Program, RowLaunch, Store, reachable
+from mirgen.plan.kernels import Kernel
+
+# Besides the helpers: the names that generated statements use.
+RESERVED = frozenset({"args", "block", "i", "min", "max", "fmaf", "fabsf", "logf", "sqrtf"})
+
+
+@attrs.frozen
+class RowKernel:
+    kernel: Kernel
+    # Buffers whose old values a thread might miss, because another has stored already.
+    races: frozenset[Buffer]
+    # (output, input) pairs in which each element is read only by the thread that stores it.
+    in_place: frozenset[tuple[Buffer, Buffer]]
+
+
+def write_row_kernel(
+    program: Program, launch: RowLaunch, tuned: RowSchedule | None = None
+) -> RowKernel:
+    schedule = tuned or choose_rows(launch)
+    reserved = RESERVED | helper_names()
+    fields = Fields("args.", program.declaration.spanning_dims(program.settings), reserved)
+    written = frozenset(store.buffer for store in launch.stores)
+    groups: dict[tuple[Extent, ...], list[Store]] = {}
+    for store in launch.stores:
+        groups.setdefault(run_time_axes(store.value.shape), []).append(store)
+
+    functions = Namer(reserved | {"run"})
+    sections: dict[str, Section] = {}
+    try:
+        for axes, stores in groups.items():
+            writer = SectionWriter(stores, written, schedule, fields, program.names)
+            name = "_".join(["over", *map(str, axes)]) if axes else "once"
+            sections[functions.take(name)] = writer.write(Namer(reserved))
+    except (TooMuchCodeError, RecursionError):
+        raise launch.declaration.location.error(
+            f"{launch.declaration.name} needs too much code for one kernel, since its values are "
+            "recomputed too often; split it into the steps of an @mg.pipeline"
+        ) from None
+    require_compilable(
+        (line for one in sections.values() for line in one.lines), launch.declaration
+    )
+    for store in launch.stores:
+        if (
+            store.buffer.addressing == "tiled"
+            and store.at is None
+            and store.buffer.role != "mutable"
+        ):
+            padding = padding_section(store.buffer, schedule.block_threads, fields)
+            sections[functions.take("pad_scales")] = padding
+
+    grid: Term = 0
+    alignments: dict[str, int] = {}
+    for section in sections.values():
+        grid = join("+", grid, section.blocks)
+        alignments |= {
+            name: max(own, alignments.get(name, 1)) for name, own in section.alignments.items()
+        }
+    # The last section takes whatever blocks are left.
+    counts = [fields.size(section.blocks) for section in list(sections.values())[:-1]]
+    declared = fields.declared(buffer.name for buffer in program.buffers)
+    entry = f"{identifier(launch.declaration.name)}_kernel"
+    shared_bytes = max(section.shared_bytes for section in sections.values())
+    source = render_cuda(
+        "row.cu.j2",
+        label=program.label
+        if launch.declaration is program.declaration
+        else launch.declaration.name,
+        doc=launch.declaration.doc.partition("\n\n")[0].splitlines(),
+        entry=entry,
+        schedule=schedule,
+        grid=spell(grid),
+        shared_bytes=shared_bytes,
+        fields=[declaration for _, declaration in declared],
+        sections=sections,
+        counts=counts,
+        # Unless told that one block is enough, ptxas spills in a search for groups.
+        frees_registers=schedule.loads_early
+        or any(node.op == "find_group" for node in reachable(launch.roots)),
+    )
+    kernel = Kernel(
+        source,
+        entry,
+        grid,
+        (schedule.threads_per_row, schedule.rows_per_block),
+        shared_bytes,
+        tuple(field for field, _ in declared),
+        bundled=True,
+        general_entry=f"{entry}_unaligned",
+        alignments=alignments,
+        reason=schedule.reason,
+    )
+    parts = list(sections.values())
+    return RowKernel(kernel, _races(parts, groups), _in_place(parts))
+
+
+def _races(
+    sections: list[Section], groups: dict[tuple[Extent, ...], list[Store]]
+) -> frozenset[Buffer]:
+    races = {buffer for section in sections for buffer in section.races}
+    for section, stores in zip(sections, groups.values(), strict=False):
+        others = [other for other in sections if other is not section]
+        races |= {
+            one.buffer for one in stores if any(one.buffer in other.loads for other in others)
+        }
+    return frozenset(races)
+
+
+def _in_place(sections: list[Section]) -> frozenset[tuple[Buffer, Buffer]]:
+    return frozenset(
+        (output, source)
+        for section in sections
+        for output, stored in section.stores.items()
+        for source, loads in section.loads.items()
+        if (source.shape, source.dtype.bits) == (output.shape, output.dtype.bits)
+        and loads == {attrs.evolve(stored, buffer=source)}
+        and not any(source in other.loads for other in sections if other is not section)
+    )

@@ -1,0 +1,220 @@
+"""The device function that makes all of a launch's stores over one set of run-time axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from mirgen.compiler.cuda.fields import Fields
+from mirgen.compiler.cuda.text import Namer
+from mirgen.compiler.lowering.addressing import Addresses, contiguous_run
+from mirgen.compiler.lowering.emit import Emitter
+from mirgen.compiler.lowering.fragments import Access, Lowering
+from mirgen.compiler.lowering.locals import Local, Locals, Routine
+from mirgen.compiler.lowering.positions import Position
+from mirgen.compiler.lowering.stores import store_statement
+from mirgen.compiler.rows.cooperation import Cooperation, guarded
+from mirgen.compiler.rows.schedule import RowSchedule, store_length
+from mirgen.compiler.rows.threads import Sweep, Threads
+from mirgen.ir.dims import (
+    Extent,
+    Term,
+    ceil_divide,
+    join,
+    product,
+    run_time_axes,
+    static_size,
+)
+from mirgen.ir.graph import Buffer, Node, Store, reachable
+
+# Loads issued before any arithmetic may fill this many registers.
+_EARLY_WORDS = 48
+# About one wave. Later blocks start after the earlier kernel, and would gain nothing.
+_PREFETCHING_BLOCKS = 256
+_WAIT = "wait_for_earlier_kernel();"
+
+
+@attrs.frozen
+class Section:
+    blocks: Term
+    lines: list[str]
+    shared_bytes: int = 0
+    # Buffers that a thread may read after another has overwritten them.
+    races: frozenset[Buffer] = frozenset()
+    # For each buffer, where it is loaded; and stored, if each element has a thread to itself.
+    loads: Mapping[Buffer, set[Access]] = attrs.field(factory=dict)
+    stores: Mapping[Buffer, Access] = attrs.field(factory=dict)
+    alignments: Mapping[str, int] = attrs.field(factory=dict)
+
+
+class SectionWriter:
+    def __init__(
+        self,
+        stores: Sequence[Store],
+        written: frozenset[Buffer],
+        schedule: RowSchedule,
+        fields: Fields,
+        names: Mapping[Node, str],
+    ) -> None:
+        self._stores = stores
+        self._schedule = schedule
+        self._fields = fields
+        self._locals = Locals()
+        self._threads = Threads(self._locals, schedule)
+        self._addresses = Addresses(self._locals, fields, written)
+        self._lowering = Lowering(self._locals, fields, self._addresses, names)
+        self._nodes = reachable(node for store in stores for node in store.roots)
+        self._cooperation = Cooperation(self._lowering, self._threads, self._nodes)
+        self._axes = run_time_axes(stores[0].value.shape)
+        self._rows, self._live_row = self._find_rows(self._axes)
+        # For each loop: its store statements, and the values that they store.
+        self._loops: dict[Local | None, tuple[list[str], list[Local]]] = {}
+        self._exclusive: dict[Buffer, Access] = {}
+
+    def _find_rows(self, axes: Sequence[Extent]) -> tuple[tuple[Local, ...], Local | None]:
+        schedule, scalar = self._schedule, self._locals.scalar
+        code = "block" if schedule.slices == 1 else f"block / {schedule.slices}"
+        live = None
+        if schedule.rows_per_block > 1:
+            # Spare threads repeat the last row, so that they still reach every barrier.
+            count = self._fields.size(product(axes))
+            slot = scalar("slot", "i64", f"i64({code}) * ROWS_PER_BLOCK + threadIdx.y")
+            live = scalar("live", "bool", f"{slot} < {count}")
+            code = f"{live} ? {slot} : {count} - 1"
+        rest = scalar("row", "i64", code)
+        rows = []
+        for axis in reversed(axes[1:]):
+            size = self._fields.size(axis.term, enclosed=True)
+            rows.append(scalar(f"{axis}_index", "i64", f"{rest} % {size}"))
+            rest = scalar(f"{axes[0]}_index", "i64", f"{rest} / {size}")
+        return ((rest, *reversed(rows)) if axes else ()), live
+
+    def write(self, namer: Namer) -> Section:
+        for store in self._stores:
+            self._store(store)
+        for node in reversed(self._nodes):
+            fragments = self._lowering.take(node)
+            self._lowering.define(node, self._cooperation.stage(node, fragments))
+        self._lowering.finish()
+
+        loads: dict[Buffer, set[Access]] = {}
+        for access in self._lowering.loads.values():
+            loads.setdefault(access.buffer, set()).add(access)
+        exposed = {
+            store.buffer
+            for store in self._stores
+            if loads.get(store.buffer, set()) - {self._exclusive.get(store.buffer)}
+        }
+        fenced = {buffer for buffer in exposed if self._barrier_protects(buffer, loads[buffer])}
+        lines = self._emit(namer, bool(fenced))
+        row_groups = ceil_divide(product(self._axes), self._schedule.rows_per_block)
+        return Section(
+            join("*", row_groups, self._schedule.slices),
+            lines,
+            self._cooperation.shared_bytes,
+            frozenset(exposed - fenced),
+            loads,
+            self._exclusive,
+            self._addresses.alignments,
+        )
+
+    def _barrier_protects(self, buffer: Buffer, loads: set[Access]) -> bool:
+        """Whether one block does all of a row's loads and stores, and can hold the new values."""
+        return (
+            self._schedule.slices == 1
+            and all(step is None or step.unrolled for step in self._loops)
+            and all(store.at is None for store in self._stores if store.buffer is buffer)
+            and all(access.position.rows == self._rows for access in loads)
+        )
+
+    def _emit(self, namer: Namer, fence: bool) -> list[str]:
+        routine = self._locals.routine
+        loops = self._loops.items()
+        stores = [routine(Routine(variable=step, body=tuple(lines))) for step, (lines, _) in loops]
+        before = []
+        if fence:
+            before = [
+                routine(Routine(variable=step, needs=tuple(held))) for step, (_, held) in loops
+            ]
+            before.append(routine(Routine(head=("__syncthreads();",))))
+            before[-1].comment = "Every load of the old values comes before any store."
+        wait = routine(Routine(head=(_WAIT,)))
+        emitter = Emitter(self._locals, [wait, *before, *stores], namer)
+        loads = self._early_loads(emitter)
+        early = [
+            *emitter.ahead(
+                (load for load in loads if load.address and load not in emitter.after_load),
+                "The first blocks start while the kernel before is still running.",
+                f"if (blockIdx.x < {_PREFETCHING_BLOCKS}) prefetch_to_l2({{}});",
+            ),
+            wait,
+            *emitter.ahead(loads, "All loads first, so that they overlap."),
+        ]
+        # Reductions may read what a store overwrites, so all of them come first.
+        fixed = [need for store in stores for need in emitter.prerequisites(store)]
+        return emitter.lines([*early, *fixed, *before, *stores])
+
+    def _early_loads(self, emitter: Emitter) -> list[Local]:
+        loads = [
+            local
+            for local in emitter.order
+            if local.words
+            and local not in emitter.after_barrier
+            and self._threads.is_resident(emitter.loops[local])
+        ]
+        # Rows come from device memory, while weights are in the cache already.
+        loads.sort(key=lambda local: not self._lowering.loads[local].position.rows)
+        chosen, words = [], 0
+        for local in loads:
+            words += local.words * math.prod(loop.size for loop in emitter.loops[local])
+            if words <= _EARLY_WORDS:
+                chosen.append(local)
+        return chosen
+
+    def _cover(self, store: Store) -> tuple[Sweep, int, int]:
+        """A sweep over the store, the width of its chunks, and the threads for each element."""
+        if store.quantized is None:
+            scattered_elements = store.at is not None and len(store.buffer.shape) == store.at_axes
+            run = 1 if scattered_elements else contiguous_run(store.buffer)
+            return self._cooperation.cover(store.value, run)
+        # Data and scales share a sweep, so that each scale is found once.
+        format, length = store.quantized
+        values = max(format.per_byte, math.gcd(self._schedule.vector, format.block or length))
+        chunks, size = store_length(store) // values, static_size(store.value.shape)
+        return self._threads.sweep(chunks), max(1, size // chunks), max(1, chunks // size)
+
+    def _store(self, store: Store) -> None:
+        sweep, width, team = self._cover(store)
+        position = Position(self._rows, sweep.chunk // team * width)
+        statement = store_statement(self._lowering, store, position, width)
+        leader = f"{sweep.chunk % team} == 0" if team > 1 else None
+        lines, held = self._loops.setdefault(sweep.step, ([], []))
+        lines.append(
+            guarded([self._live_row, sweep.live, leader, *statement.conditions], statement.code)
+        )
+        held += statement.held
+        alone = position.index.terms or self._schedule.threads_per_row == 1
+        if store.at is None and team == 1 and alone:
+            self._exclusive[store.buffer] = Access(store.buffer, position, width)
+
+
+def padding_section(buffer: Buffer, block_threads: int, fields: Fields) -> Section:
+    """Zeroes the rows that pad a tiled buffer, in blocks of its own."""
+    first = int(buffer.bank)
+    matrices, rows = product(buffer.shape[:first]), product(buffer.shape[first:-1])
+    columns = int(buffer.shape[-1])
+    is_ragged = join("-", ceil_divide(rows, 128), join("//", rows, 128))
+    tasks = join("*", matrices, math.ceil(columns / 4) * 32)
+    arguments = (
+        f"{fields.address(buffer, writes=True)}, {fields.size(matrices)}, {fields.size(rows)}"
+    )
+    lines = [
+        _WAIT,
+        "const i64 task = "
+        "(i64(block) * ROWS_PER_BLOCK + threadIdx.y) * THREADS_PER_ROW + threadIdx.x;",
+        f"zero_tile_padding<{columns}, ALIGNED>({arguments}, task);",
+    ]
+    blocks = join("*", is_ragged, ceil_divide(tasks, block_threads))
+    return Section(blocks, lines, alignments={buffer.name: 4})

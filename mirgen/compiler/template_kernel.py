@@ -1,0 +1,251 @@
+"""Writes the kernel of an `@mg.kernel`: the author's template, under mirgen's parameter list."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import attrs
+import jinja2
+from jinja2.ext import Extension
+from jinja2.lexer import Token, TokenStream
+
+from mirgen.compiler.cuda.fields import Fields, address_field, stride_field, strided_axes
+from mirgen.compiler.cuda.library import helper_names, words_of
+from mirgen.compiler.cuda.rendering import new_environment, render, render_cuda
+from mirgen.compiler.cuda.text import CPP_KEYWORDS, identifier, stored_type
+from mirgen.errors import MirgenError
+from mirgen.files import TEMPLATES
+from mirgen.ir.declaration import Declaration
+from mirgen.ir.dims import evaluate, spell, term_of
+from mirgen.ir.graph import Addressing, Node, Program, TemplateLaunch
+from mirgen.ir.parameters import Tensor
+from mirgen.ir.types import DType
+from mirgen.plan.kernels import Field, Kernel
+
+_MARK = re.compile("\0(\\d+)\0")
+_TEMPLATE_NAMES = frozenset({"signature", "block", "self", "loop", "true", "false", "none"})
+# Helpers that came after templates were free to use their names. Later ones start with "Mirgen".
+_AUTHORS_NAMES = frozenset(
+    [
+        "ScaleCopier",
+        "acquire_finished_writes",
+        "copy_word_async",
+        "cvt_e4m3x4",
+        "e2m1_as_e4m3",
+        "elect_one",
+        "evict_first",
+        "fma_f16x2",
+        "permute_bytes",
+        "prefetch_box",
+        "prefetch_bulk",
+    ]
+)
+_PARTS: dict[str, Addressing] = {"data": "dense", "scales": "scales", "global_scale": "factor"}
+
+
+@attrs.frozen
+class TensorInfo:
+    """What a template knows of a tensor."""
+
+    dtype: Any
+    # The C++ type of its elements.
+    type: str
+
+
+class _LineMarks(Extension):
+    """Marks each line of literal text with its number, which survives rendering."""
+
+    def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
+        for token in stream:
+            if token.type != "data":
+                yield token
+                continue
+            lines = enumerate(token.value.split("\n"), token.lineno)
+            yield token._replace(value="\n".join(f"\0{number}\0{line}" for number, line in lines))
+
+
+def template_path(declaration: Declaration) -> Path:
+    """Beside the spec, or else among mirgen's own."""
+    assert declaration.template is not None
+    folders = (Path(declaration.location.file).parent, TEMPLATES)
+    for folder in folders:
+        if (folder / declaration.template.file).is_file():
+            return folder / declaration.template.file
+    raise declaration.location.error(f"no template {declaration.template.file!r} in {folders[0]}")
+
+
+def is_stock(launch: TemplateLaunch) -> bool:
+    return template_path(launch.declaration).is_relative_to(TEMPLATES)
+
+
+def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
+    declaration, template = launch.declaration, launch.declaration.template
+    assert template is not None
+    fields = _fields(program, launch)
+    declared = fields.declared()
+    names = [text.rsplit(" ", 1)[1] for _, text in declared]
+    _check_names(launch, names)
+
+    entry = f"{identifier(declaration.name)}_kernel"
+    context = _context(launch)
+    context["signature"] = render(
+        "kernel_signature.cu.j2",
+        entry=entry,
+        block=template.block,
+        names=names,
+        parameters=[text for _, text in declared],
+    ).strip()
+    body = _render(declaration, context)
+    if entry not in body:
+        raise declaration.location.error(
+            f"{template.file} must open its kernel with {{{{ signature }}}}"
+        )
+    # An axis that a choice leaves out counts as one entry.
+    sizes = dict.fromkeys(declaration.dims, 1) | dict(launch.sizes)
+    grid, shared_bytes = (
+        term_of(evaluate(term_of(size), sizes)) for size in (template.grid, template.shared_bytes)
+    )
+    source = render_cuda(
+        "kernel.cu.j2",
+        label=declaration.label(launch.settings),
+        doc=declaration.doc.partition("\n\n")[0].splitlines(),
+        grid=spell(term_of(template.grid)),
+        block=template.block,
+        shared_bytes=spell(term_of(template.shared_bytes)),
+        body=_clear_of_helpers(body),
+    )
+    outputs = tuple(buffer.name for buffer in launch.outputs.values())
+    return Kernel(
+        source,
+        entry,
+        grid,
+        (template.block, 1),
+        shared_bytes,
+        tuple(field for field, _ in declared),
+        bundled=False,
+        contiguous=outputs,
+        cleared=outputs if template.zeroed else (),
+        reason="as the spec declares",
+    )
+
+
+def authors_lines(launch: TemplateLaunch) -> list[str]:
+    """The code that the template itself gives, without comments or indentation."""
+    text = _render(launch.declaration, _context(launch) | {"signature": "\n"})
+    lines = (line.partition("//")[0].strip() for line in text.split("\n"))
+    return [line for line in lines if line and not line.startswith("#line ")]
+
+
+def _clear_of_helpers(body: str) -> str:
+    """A macro renames the author's own, since other helpers and the emulator still need ours."""
+    clashes = sorted(words_of(body) & _AUTHORS_NAMES)
+    return "".join(f"#define {name} Mirgen_own_{name}\n" for name in clashes) + body
+
+
+def _check_names(launch: TemplateLaunch, parameters: list[str]) -> None:
+    """The author writes these names, so they cannot be changed to suit C++ or Jinja."""
+    taken = CPP_KEYWORDS | (helper_names() - _AUTHORS_NAMES)
+    clashes = [
+        name
+        for name in parameters
+        if name in taken or parameters.count(name) > 1 or not name.isascii() or name.isupper()
+    ]
+    clashes += [name for name in (*launch.settings, *launch.outputs) if name in _TEMPLATE_NAMES]
+    if clashes:
+        raise launch.declaration.location.error(
+            f"a kernel's template cannot use the name {clashes[0]!r}; rename it"
+        )
+
+
+def _fields(program: Program, launch: TemplateLaunch) -> Fields:
+    declaration = launch.declaration
+    fields = Fields("", frozenset(), ())
+    spanning = program.declaration.spanning_dims(program.settings)
+    for name, given in launch.inputs.items():
+        tensor = declaration.tensors[name.partition(".")[0]]
+        hint = name.replace(".", "_")
+        buffer = attrs.evolve(given, addressing=_addressing(name, tensor, launch))
+        fields.add(*address_field(buffer, tensor.mutable), hint, exact=True)
+        if buffer.addressing == "scales":
+            fields.add(Field("layout", buffer.name), "ScaleLayout", f"{hint}_layout", exact=True)
+        elif buffer.addressing != "factor":
+            for axis in strided_axes(buffer):
+                spans = axis == 0 and term_of(buffer.shape[0]) in spanning
+                fields.add(*stride_field(buffer, axis, spans), f"{hint}_stride{axis}", exact=True)
+    for key, buffer in launch.outputs.items():
+        fields.add(*address_field(buffer, writes=True), key or "out", exact=True)
+    for name, size in launch.sizes.items():
+        if not declaration.dims[name].static:
+            fields.add(Field("size", term_of(size)), "i64", name, exact=True)
+    for name, node in launch.values.items():
+        if name not in declaration.tensors:
+            fields.add(_scalar_field(node), stored_type(node.dtype), name, exact=True)
+    return fields
+
+
+def _addressing(name: str, tensor: Tensor, launch: TemplateLaunch) -> Addressing:
+    """The declaration alone fixes the parameters, wherever a pipeline got the buffer."""
+    if "." in name:
+        return _PARTS[name.partition(".")[2]]
+    if tensor.holds_ids:
+        return "ids"
+    return "factor" if tensor.is_factor(launch.settings, launch.settings[name]) else "dense"
+
+
+def _scalar_field(node: Node) -> Field:
+    source = node.inputs[0] if node.op == "cast" else node
+    return Field(source.op, source.detail, type=node.dtype.name)  # type: ignore[arg-type]
+
+
+def _context(launch: TemplateLaunch) -> dict[str, Any]:
+    def info(dtype: Any) -> Any:
+        if isinstance(dtype, str | None):
+            return dtype
+        return TensorInfo(dtype, stored_type(dtype) if isinstance(dtype, DType) else "u8")
+
+    assert launch.declaration.template is not None
+    context: dict[str, Any] = {"block": launch.declaration.template.block, **launch.settings}
+    context |= {name: info(launch.settings[name]) for name in launch.declaration.tensors}
+    return context | {key or "out": info(buffer.dtype) for key, buffer in launch.outputs.items()}
+
+
+def _render(declaration: Declaration, context: dict[str, Any]) -> str:
+    path = template_path(declaration)
+    try:
+        marked = _compiled(path.read_text(encoding="utf-8-sig")).render(context)
+    except jinja2.TemplateSyntaxError as error:
+        raise MirgenError(f"{path.name}:{error.lineno}: {error.message}") from None
+    except Exception as error:  # noqa: BLE001 (a template may raise anything)
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == "<template>"]
+        raise MirgenError(f"{path.name}:{lines[-1] if lines else 1}: {error}") from None
+    return "\n".join(_with_line_directives(marked, path.name))
+
+
+# By text and not by path, since an author may edit the file between calls.
+@lru_cache(maxsize=32)
+def _compiled(text: str) -> jinja2.Template:
+    return new_environment(jinja2.DictLoader({}), extensions=[_LineMarks]).from_string(text)
+
+
+def _with_line_directives(marked: str, file: str) -> Iterator[str]:
+    """Has the compiler report the template's own lines."""
+    quoted = re.sub(r"[^\w .+-]", "_", file, flags=re.ASCII)
+    expected = None
+    continued = False
+    for line in marked.split("\n"):
+        opening = re.match("(?:\0\\d+\0| )*", line)
+        assert opening is not None
+        marks = _MARK.findall(opening[0])[-1:] or _MARK.findall(line)[:1]
+        text = _MARK.sub("", line)
+        if marks and text.strip() and int(marks[0]) != expected and not continued:
+            yield f"#line {marks[0]}" + (f' "{quoted}"' if expected is None else "")
+            expected = int(marks[0])
+        yield text
+        expected = expected and expected + 1
+        continued = text.endswith("\\")

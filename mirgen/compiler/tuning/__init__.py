@@ -1,0 +1,1 @@
+"""Tuning files, and the schedules that they may ask for."""

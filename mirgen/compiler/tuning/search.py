@@ -1,0 +1,179 @@
+"""The schedules that a tuning file may ask for, and those that `mirgen tune` tries."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+import attrs
+
+from mirgen.compiler.products.costs import dense_cycles, may_gain_from_clusters
+from mirgen.compiler.products.rules import CLUSTER_SHAPES, fit
+from mirgen.compiler.products.tiling import Problem, Tiling
+from mirgen.compiler.rows.schedule import RowSchedule, choose_rows, store_length
+from mirgen.errors import MirgenError
+from mirgen.ir.graph import RowLaunch
+from mirgen.ir.parameters import either
+from mirgen.ir.requests import MAX_THREADS, WARP, Schedule
+
+_HOPPER = 90
+_REGISTERS_PER_SM = 65536
+_MAX_REGISTERS = 255
+# What a multiplying thread needs besides its sums, at the very least.
+_WORKING_REGISTERS = 32
+_MAX_WARPGROUPS = 4
+_ALLOWED = {
+    "tokens": (8, 16, 32, 48, 64, 80, 96, 128, 144, 192, 256),
+    "teams": (1, 2, 3),
+    "slots": (1, 2),
+    "split": (1, 2, 4),
+    "units": (1, 2, 4),
+    "blocks": (1, 2, 3),
+    "cluster": (1, 2, 3, 4),
+}
+
+# By tokens: (teams, slots, split, units, blocks). More units won wherever they fit, and `fit`
+# takes away those that do not.
+_FEW_TOKENS = [(1, 1, 1, 4, 3), (1, 2, 1, 4, 2), (1, 1, 2, 4, 1), (1, 1, 2, 2, 2), (1, 1, 4, 4, 1)]
+_HOPPER_SHAPES = {
+    8: [*_FEW_TOKENS, (1, 2, 1, 4, 3)],
+    16: [*_FEW_TOKENS, (1, 2, 2, 4, 1)],
+    32: [(1, 2, 1, 4, 2), (1, 1, 2, 4, 1), (1, 1, 4, 2, 1), (2, 1, 2, 2, 1)],
+    48: [(1, 2, 1, 4, 2)],
+    64: [(1, 2, 1, 4, 2), (2, 2, 1, 2, 1), (2, 1, 1, 4, 1), (3, 1, 1, 4, 1), (1, 1, 2, 2, 1)],
+    80: [(2, 2, 1, 2, 1)],
+    96: [(2, 2, 1, 2, 1), (2, 1, 1, 2, 1), (1, 2, 1, 2, 1), (1, 1, 2, 2, 1)],
+    128: [(2, 2, 1, 2, 1), (2, 1, 1, 2, 1), (3, 1, 1, 2, 1), (1, 1, 2, 2, 1)],
+    144: [(2, 2, 1, 2, 1)],
+    192: [(2, 1, 1, 2, 1)],
+    256: [(2, 1, 1, 2, 1)],
+}
+_PORTABLE_SHAPES = {
+    8: [(1, 1, 2, 2, 2), (1, 1, 4, 2, 1), (1, 2, 1, 4, 2)],
+    16: [(1, 1, 2, 2, 2), (1, 1, 4, 2, 1), (1, 2, 1, 4, 2)],
+    32: [(1, 1, 2, 2, 2), (2, 1, 1, 2, 2), (2, 2, 1, 2, 1)],
+    64: [(1, 1, 2, 2, 1), (2, 1, 1, 2, 2), (2, 2, 1, 1, 1), (2, 2, 1, 2, 1)],
+    96: [(2, 2, 1, 2, 1)],
+    128: [(2, 1, 1, 2, 1), (2, 2, 1, 1, 1)],
+}
+# However many rows there are, tiles from this size up may be the best.
+_LARGE_TILE = 96
+
+
+@attrs.frozen
+class Request:
+    """The arguments of `fit`. Unlike a Tiling, it outlasts a change to the kernels."""
+
+    hopper: bool
+    tokens: int
+    teams: int
+    slots: int
+    split: int
+    units: int
+    blocks: int
+    cluster: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        if type(self.hopper) is not bool:
+            raise MirgenError("hopper must be true or false")
+        for name, allowed in _ALLOWED.items():
+            if type(value := getattr(self, name)) is not int or value not in allowed:
+                raise MirgenError(f"{name} must be {either([*map(str, allowed)])}")
+        if self.teams * self.split > _MAX_WARPGROUPS:
+            raise MirgenError(f"teams times split must be at most {_MAX_WARPGROUPS}")
+
+    @property
+    def name(self) -> str:
+        shape = f"t{self.teams}s{self.slots}k{self.split}u{self.units}b{self.blocks}"
+        shape += f"c{self.cluster}" if self.cluster > 1 else ""
+        return f"{'hopper' if self.hopper else 'mma'}_{self.tokens}_{shape}"
+
+
+def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
+    """Refuses a request whose kernel could hang, or would not fit."""
+    if not all(one.is_whole_pieces for one in problem.passes):
+        raise MirgenError("rows of this length only have the unaligned kernel")
+    if request.hopper and not _has_hopper_kernels(problem, capability):
+        raise MirgenError("hopper needs sm_90a, and cannot take f16 rows with e8m0 weight scales")
+    tiling = fit(problem, **attrs.asdict(request))
+    # With one stage, the copies and the products would wait for each other.
+    if tiling.stages < 2:
+        raise MirgenError(f"{request.name} does not fit in shared memory")
+    if not tiling.suits_cluster(problem):
+        raise MirgenError(
+            f"{request.name} cannot be: a cluster needs hopper, a dense product, a stage of K for "
+            "each block, and room for their sums"
+        )
+    share = min(_REGISTERS_PER_SM // (tiling.threads * tiling.blocks_per_sm), _MAX_REGISTERS)
+    sums = tiling.depth * problem.products * tiling.tokens // 2
+    if sums + _WORKING_REGISTERS > (tiling.registers[1] if tiling.registers else share):
+        raise MirgenError(f"{request.name} does not fit in registers")
+    return tiling
+
+
+def _has_hopper_kernels(problem: Problem, capability: int) -> bool:
+    return capability == _HOPPER and problem.suits_hopper
+
+
+def product_requests(problem: Problem, capability: int, rows: float) -> list[Request]:
+    """Those worth timing at so many rows, or rows a group. No two give the same tiling."""
+    if problem.groups is None:
+        # Small tiles may win by filling the GPU.
+        fewest, most = rows / 8, 2 * rows
+    else:
+        # Groups are uneven, and one that spills into a second tile is decoded twice.
+        fewest, most = rows / 2, 2 * (rows + 2 * math.sqrt(rows))
+    hopper = _has_hopper_kernels(problem, capability)
+    shapes = _HOPPER_SHAPES if hopper else _PORTABLE_SHAPES
+    requests = [Request(hopper, tokens, *one) for tokens, own in shapes.items() for one in own]
+    if hopper and may_gain_from_clusters(problem):
+        requests += (
+            Request(True, *shape, size) for shape, sizes in CLUSTER_SHAPES.items() for size in sizes
+        )
+    by_tiling: dict[Tiling, Request] = {}
+    for request in requests:
+        if min(fewest, _LARGE_TILE) <= request.tokens <= max(most, 16):
+            with suppress(MirgenError):
+                tiling = tiling_for(problem, request, capability)
+                # Clusters that cannot all run at once have no chance.
+                if tiling.cluster == 1 or dense_cycles(problem, tiling, math.ceil(rows)) < math.inf:
+                    by_tiling.setdefault(tiling, request)
+    return list(by_tiling.values())
+
+
+def row_schedule_for(launch: RowLaunch, request: Schedule) -> RowSchedule:
+    """What the launch would get if its spec made this request."""
+    declaration = attrs.evolve(launch.declaration, schedule=request)
+    return choose_rows(attrs.evolve(launch, declaration=declaration))
+
+
+def row_requests(launch: RowLaunch) -> list[Schedule]:
+    """No two give the same schedule, and none gives the default one."""
+    default = choose_rows(launch)
+    by_schedule: dict[RowSchedule, Schedule] = {}
+    for request in _row_neighbours(default, max(map(store_length, launch.stores))):
+        by_schedule.setdefault(row_schedule_for(launch, request), request)
+    return [request for schedule, request in by_schedule.items() if schedule != default]
+
+
+def _row_neighbours(default: RowSchedule, length: int) -> Iterator[Schedule]:
+    vectors = [one for one in (4, 8, 16, 32) if default.vector / 2 <= one <= 2 * default.vector]
+    # Only with the threads left open may several blocks share a row.
+    yield from (Schedule(vector=vector) for vector in vectors)
+    # A reduction may read far more than it stores.
+    counts = [default.threads_per_row * factor for factor in (0.25, 0.5, 1, 2, 4)]
+    for vector in vectors:
+        shares = [length / (vector * steps) for steps in (1, 2, 4) if length >= vector * steps]
+        for count, block in itertools.product(counts + shares, (128, 256)):
+            if count <= MAX_THREADS:
+                threads = _whole_warps_or_part(count)
+                rows = max(1, block // threads)
+                yield Schedule(threads_per_row=threads, rows_per_block=rows, vector=vector)
+
+
+def _whole_warps_or_part(threads: float) -> int:
+    if threads > WARP:
+        return math.ceil(threads / WARP) * WARP
+    return 1 << (math.ceil(threads) - 1).bit_length()

@@ -1,0 +1,1 @@
+"""What every other part agrees on: types, formats, layouts, dims, declarations and the graph."""

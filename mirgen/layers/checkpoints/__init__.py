@@ -1,0 +1,1 @@
+"""Reads a model's config and weights."""

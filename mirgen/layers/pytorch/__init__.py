@@ -1,0 +1,1 @@
+"""The modules that `mirgen.layers.transformers` puts into a model."""

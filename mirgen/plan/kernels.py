@@ -1,0 +1,103 @@
+"""Generated kernels and how to launch them, as plain data that a package can store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, TypeAlias
+
+import attrs
+
+from mirgen.ir.dims import Term
+
+# What the host passes for a field, which `mirgen.runtime.parameters` lays out:
+#   pointer, ids, factor    a buffer's address: plain, or in the struct of that name
+#   stride, rows            an axis's stride in elements: plain, or as a RowStride
+#   layout                  a ScaleLayout
+#   matrices, map           a buffer as Matrices; as a TensorMap of boxes of `box` rows and bytes
+#   scalar                  a Scalar parameter; `type` is the type that it is passed as
+#   size, constant          the value of a Term; a number
+Kind: TypeAlias = Literal[
+    "pointer",
+    "ids",
+    "factor",
+    "stride",
+    "rows",
+    "layout",
+    "matrices",
+    "map",
+    "scalar",
+    "size",
+    "constant",
+]
+
+
+@attrs.frozen
+class Field:
+    kind: Kind
+    # A buffer's or scalar's name, a Term or a number.
+    source: Term | float
+    axis: int = 0
+    type: str = "i64"
+    box: tuple[Term, int] = (0, 0)
+
+
+@attrs.frozen
+class Temporary:
+    """A buffer in the workspace."""
+
+    name: str
+    dtype: str
+    shape: tuple[Term, ...]
+    addressing: str = "dense"
+    bank: bool = False
+
+
+@attrs.frozen
+class Kernel:
+    source: str
+    entry: str
+    grid: Term
+    block: tuple[int, int]
+    shared_bytes: Term
+    fields: tuple[Field, ...]
+    # Whether the fields form one struct, and are not parameters of their own.
+    bundled: bool
+    # The entry for buffers that are not aligned to these many bytes, if `entry` needs that.
+    general_entry: str | None = None
+    alignments: Mapping[str, int] = attrs.field(factory=dict)
+    # Buffers for which it takes no strides.
+    contiguous: tuple[str, ...] = ()
+    # Buffers that the host zeroes just before it.
+    cleared: tuple[str, ...] = ()
+    # Buffers that it stores only in part, which the host zeroes unless they came as `out=`.
+    partial: tuple[str, ...] = ()
+    reason: str = ""
+    # Kernels of one step are alternatives. The first runs that is for this GPU, whose `limit` is
+    # not negative, and whose `alignments` hold; the last always may.
+    step: int = 0
+    schedule: str = ""
+    hopper: bool | None = None
+    limit: Term = 0
+    # If not 0, each block takes many tiles, and the grid is cut to this many a multiprocessor.
+    blocks_per_sm: int = 0
+    # By compute capability: the one GPU that it was tuned for, and those where a tuned kernel
+    # takes its place.
+    tuned_for: int | None = None
+    replaced_on: tuple[int, ...] = ()
+
+    def runs_on(self, capability: int) -> bool:
+        return (
+            self.hopper in (None, capability == 90)
+            and self.tuned_for in (None, capability)
+            and capability not in self.replaced_on
+        )
+
+
+@attrs.frozen
+class Plan:
+    """Everything that runs for one variant."""
+
+    kernels: tuple[Kernel, ...]
+    temporaries: tuple[Temporary, ...]
+    # (output, input) pairs that may be the very same array.
+    in_place: frozenset[tuple[str, str]]

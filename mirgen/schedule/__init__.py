@@ -1,1 +1,0 @@
-"""Chooses the block geometry of a launch."""

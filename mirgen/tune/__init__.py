@@ -1,0 +1,1 @@
+"""Checks and times other schedules, for `mirgen tune`."""

@@ -1,0 +1,113 @@
+"""The benchmark's report, page and chart, from made-up figures."""
+
+import subprocess
+import sys
+
+import pytest
+from folders import ROOT
+
+BEFORE, AFTER = "# Speed\n\n## Method\n\nMedians.\n\n", "\n## Losses\n\nSome \\1.\n"
+
+SAVE = """
+import sys
+from pathlib import Path
+from benchmarks.cases import Mean, Target
+from benchmarks.results import HOST, Heading, Results, Row
+
+def product(tokens, ours, theirs):
+    times = {"floor": 5, "mirgen": ours, "Humming": theirs}
+    targets = [Target("Humming"), Target("floor", 0.5)]
+    return Row(f"dense nvfp4 T={tokens}", times, targets=targets, table="Products")
+
+names = ["dense nvfp4 T=1", "dense nvfp4 T=16", "dense nvfp4 T=256"]
+means = [
+    Mean(1.25, dict.fromkeys(names[:2], 1), " at few tokens"),
+    Mean(1.15, dict(zip(names, [2, 1.125])), against="a level"),
+    Mean(1, dict.fromkeys(names, 1)),
+]
+launch = [Target("launch: torch.add", 1 / 1.3, HOST), Target(50_000, column=HOST)]
+rows = [product(1, 10, 25), product(16, 20, 18)] + [
+    Row("launch: torch.add", {HOST: 10}, table="Host"),
+    Row("launch: quick", {HOST: 12}, targets=launch, table="Host"),
+    Row("launch: slow", {HOST: 14}, targets=launch[:1], table="Host"),
+]
+tables = [Heading("Products", ["mirgen", "Humming"], "Humming", means), Heading("Host", [HOST])]
+limits = {"bytes_per_microsecond": 4e6, "flops_per_microsecond": 8e8}
+Results("Made-up card", {"torch": "2"}, limits, tables, rows).save(Path(sys.argv[1]))
+"""
+
+SECTION = """## Results
+
+Made-up card, torch 2.
+Limits: copy 4.00 TB/s, bf16 800 TFLOP/s.
+
+![Time against token count](performance.svg)
+
+### Products (µs)
+
+| Case | mirgen | Humming | Speed / Humming | Of limit | Targets |
+|-|-|-|-|-|-|
+| dense nvfp4 T=1 | 10.0 | 25.0 | 2.50 | 50% | 1x ok; 50% ok |
+| dense nvfp4 T=16 | 20.0 | 18.0 | 0.90 | 25% | 1x **missed**; 50% **missed** |
+
+Geometric mean of 2 at few tokens: 1.50x Humming (1.25x ok)
+
+Geometric mean of 2: 1.00x a level (1.15x **missed**)
+
+Geometric mean of 2: 1.50x Humming (1x needs all 3)
+
+### Host (µs)
+
+| Case | Time | Targets |
+|-|-|-|
+| launch: torch.add | 10.0 |  |
+| launch: quick | 12.0 | 1.20x torch.add's time, at most 1.3x ok; under 50 ms ok |
+| launch: slow | 14.0 | 1.40x torch.add's time, at most 1.3x **missed** |
+"""
+
+
+def python(script, *arguments):
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def benchmarks(*arguments, without=("torch",)):
+    hide = f"import runpy, sys; sys.modules.update(dict.fromkeys({without}))"
+    return python(f"{hide}; runpy.run_module('benchmarks', run_name='__main__')", *arguments)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    python(SAVE, tmp_path / "run.json").check_returncode()
+    return tmp_path / "run.json"
+
+
+def test_only_the_results_section_is_rewritten(saved, tmp_path):
+    page = tmp_path / "performance.md"
+    page.write_text(f"{BEFORE}## Results\n\n### Old\n\nFigures.\n{AFTER}")
+    for source in (saved, page.with_suffix(".json")):
+        run = benchmarks("--from", source, "--publish", page, without=("torch", "matplotlib"))
+        assert run.returncode == 1
+        assert "the chart needs matplotlib" in run.stderr
+        assert page.read_text(encoding="utf-8") == BEFORE + SECTION + AFTER
+        assert page.with_suffix(".json").read_text() == saved.read_text()
+
+
+def test_a_new_folder_gets_a_page_and_a_chart(saved, tmp_path):
+    pytest.importorskip("matplotlib")
+    run = benchmarks("--from", saved, "--publish", tmp_path / "new")
+    assert run.returncode == 0, run.stderr
+    assert (tmp_path / "new/performance.md").read_text("utf-8") == f"# Performance\n\n{SECTION}"
+    chart = (tmp_path / "new/performance.svg").read_text("utf-8")
+    for label in ("Made-up card", "Linear, NVFP4", "Humming", "limit"):
+        assert label in chart
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"card": "", "versions": {}, "rows": []}'])
+def test_a_file_that_is_no_run_leaves_the_page_alone(tmp_path, text):
+    (tmp_path / "run.json").write_text(text)
+    run = benchmarks("--from", tmp_path / "run.json", "--publish", tmp_path)
+    assert run.returncode == 1
+    assert "run.json" in run.stderr
+    assert "Traceback" not in run.stderr
+    assert [file.name for file in tmp_path.iterdir()] == ["run.json"]

@@ -1,0 +1,6 @@
+"""The checkout, and the tests' own data."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
