@@ -17,7 +17,7 @@ test: dev
 lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy --strict mirgen $(wildcard examples benchmarks)
 
 generate: .venv/installed

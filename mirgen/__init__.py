@@ -11,28 +11,10 @@ from mirgen.api.decorators import Operator, kernel, operator, pipeline
 from mirgen.api.launcher import workspace_bytes
 from mirgen.errors import MirgenError
 from mirgen.ir.dims import Dim
+from mirgen.ir.formats import Format, fp8_group128, fp8_row, mxfp4, mxfp8, nvfp4
 from mirgen.ir.parameters import Choice, Scalar, Tensor
 from mirgen.ir.requests import Schedule
-from mirgen.ir.types import (
-    DType,
-    Format,
-    bf16,
-    boolean,
-    e2m1,
-    e4m3,
-    e8m0,
-    f16,
-    f32,
-    fp8_group128,
-    fp8_row,
-    i32,
-    i64,
-    mxfp4,
-    mxfp8,
-    nvfp4,
-    u8,
-    u32,
-)
+from mirgen.ir.types import DType, bf16, boolean, e2m1, e4m3, e8m0, f16, f32, i32, i64, u8, u32
 from mirgen.language.functions import (
     abs,
     arange,

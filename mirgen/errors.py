@@ -1,4 +1,4 @@
-"""The one exception that mirgen raises."""
+"""The one exception that mirgen raises, and wording that its messages share."""
 
 
 class MirgenError(Exception):
@@ -12,3 +12,7 @@ CUPY_ADVICE = (
     "in mirgen's clone, run `pip install '.[cu12]'`, "
     "or `pip install '.[cu13]'` for a CUDA 13 driver"
 )
+
+
+def either(words: list[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"

@@ -9,7 +9,7 @@ import pytest
 
 from mirgen.backends.cuda.driver import Gpu, gpu_count
 from mirgen.backends.emulator import compiler
-from mirgen.runtime.execution import Emulator
+from mirgen.backends.emulator.device import Emulator
 
 pytest.register_assert_rewrite("support", "formulas", "serving_support")
 

@@ -19,7 +19,7 @@ from mirgen.ir.names import check_name
 from mirgen.ir.parameters import Parameter, Tensor
 from mirgen.ir.requests import MAX_THREADS, Schedule
 from mirgen.ir.types import DType
-from mirgen.runtime.parameters import picker
+from mirgen.runtime.calls import picker
 
 Variants: TypeAlias = Sequence[Mapping[str, Any]]
 Decorator: TypeAlias = Callable[[Callable[..., Any]], "Operator"]

@@ -20,14 +20,13 @@ import attrs
 from mirgen.api.variant import Variant
 from mirgen.errors import MirgenError
 from mirgen.files import STOCK_PACKAGE, exclusively
-from mirgen.ir.types import FORMATS, TENSOR_TYPES, DType, Format, e2m1, e8m0
+from mirgen.ir.formats import Format
+from mirgen.ir.identity import STOCK_VALUES
+from mirgen.ir.layouts import Layout
+from mirgen.ir.types import DType
 
 VERSION_KEY, VERSION = "mirgen_record", 1
 STOCK_NAME = "mirgen.ops"
-STOCK_TYPES: dict[str, DType | Format] = {
-    **{repr(one): one for one in (*TENSOR_TYPES, e2m1, e8m0)},
-    **{repr(one): one for plain in FORMATS for one in (plain, plain.packed, plain.grouped)},
-}
 
 
 def note_use(variant: Variant, package: Path | None) -> None:
@@ -92,8 +91,10 @@ def _encode(value: Any) -> Any:
         return value
     if kind is tuple:
         return [_encode(one) for one in value]
-    if kind in (DType, Format) and STOCK_TYPES.get(repr(value)) == value:
+    if kind in (DType, Format) and STOCK_VALUES.get(repr(value)) == value:
         return {"type": repr(value)}
+    if isinstance(value, Layout):
+        return value.name
     if isinstance(value, enum.Enum):
         return {"class": _encode(kind), "member": value.name}
     if attrs.has(kind):

@@ -1,32 +1,23 @@
-"""Chooses how arrays on the CPU are run, and runs them through the reference."""
+"""Runs a call's arrays through the reference, which takes them as plain rows and columns."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from mirgen.errors import MirgenError
 from mirgen.ir.dims import concrete
 from mirgen.ir.graph import Buffer, Program
+from mirgen.ir.layouts import FACTOR, IDS, TILED
 from mirgen.reference.interpreter import Interpreter, Observer
-from mirgen.runtime import scale_layouts
+from mirgen.reference.unpacking import unpack
 from mirgen.runtime.arrays import library_of
-from mirgen.runtime.packed_layout import unpack_data, unpack_scales
 from mirgen.runtime.placement import Bindings, Placement
 
 # Lets `mirgen check` see, and nudge, what the reference computes.
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-
-
-def cpu_backend() -> str:
-    backend = os.environ.get("MIRGEN_BACKEND") or "reference"
-    if backend not in ("reference", "emulator"):
-        raise MirgenError(f"MIRGEN_BACKEND must be reference or emulator, not {backend!r}")
-    return backend
 
 
 def run_reference(
@@ -62,39 +53,28 @@ def _numpy(array: Any) -> np.ndarray:
 def _read(buffer: Buffer, shape: tuple[int, ...], placement: Placement, value: Any) -> np.ndarray:
     if placement.view is None:
         return np.broadcast_to(np.float32(1 if value is None else value), shape)
-    array = _numpy(value) if buffer.addressing == "ids" else _numpy(value).view(buffer.dtype.numpy)
-    if buffer.addressing == "factor":
+    array = _numpy(value) if buffer.layout is IDS else _numpy(value).view(buffer.dtype.numpy)
+    if buffer.layout is FACTOR:
         # An unused `.sole_global_scale` may be given several.
         return (
             np.repeat(array.ravel(), shape[0] // max(array.size, 1))
             if shape
             else array.ravel()[:1].sum()
         )
-    if placement.layout == "packed":
-        is_data = buffer.name.endswith(".data")
-        return (
-            unpack_data(array, shape) if is_data else unpack_scales(array, shape, placement.block)
-        )
-    if placement.layout == "tiled":
-        array = scale_layouts.untile(_in_use(array, placement), placement.shape, placement.bank)
+    if placement.format is not None:
+        return unpack(placement.format, buffer.name.rpartition(".")[2], array, shape)
+    array = placement.layout.to_linear(array, placement.shape, placement.bank)
     # A copy, so that a failing reference leaves the caller's array as it was.
     return np.array(array.reshape(shape)) if buffer.role != "input" else array.reshape(shape)
 
 
-def _in_use(tiles: np.ndarray, placement: Placement) -> np.ndarray:
-    """Without the spare room that scales in the grouped layout may have."""
-    return tiles[..., : scale_layouts.tiled_shape(placement.shape, placement.bank)[-1]]
-
-
 def _write(array: np.ndarray, buffer: Buffer, placement: Placement, target: np.ndarray) -> None:
-    if placement.layout == "tiled":
-        target = _in_use(target, placement)
-        tiled = scale_layouts.tile(array.reshape(placement.shape), placement.bank).reshape(
-            target.shape
-        )
+    if placement.layout.is_tiled:
+        shape, bank = placement.shape, placement.bank
+        target = TILED.in_use(target, shape, bank)
+        array = TILED.arrange(array.reshape(shape), bank).reshape(target.shape)
         if buffer.role == "mutable":
             # The kernel leaves the padding of the caller's own tiles alone.
-            live = scale_layouts.tile(np.ones(placement.shape, bool), placement.bank)
-            tiled = np.where(live.reshape(target.shape), tiled, target)
-        array = tiled
+            live = TILED.arrange(np.ones(shape, bool), bank)
+            array = np.where(live.reshape(target.shape), array, target)
     target.view(array.dtype)[...] = array.reshape(target.shape)

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from mirgen.backends.emulator.device import Emulator
 from mirgen.errors import MirgenError
 from mirgen.ir.types import e4m3
-from mirgen.runtime.execution import Emulator
 
 ALIGNMENT = 256
 

@@ -9,8 +9,10 @@ import numpy as np
 from mirgen.check.roles import integer_parameters
 from mirgen.ir.dims import concrete, dims_in, evaluate, term_of
 from mirgen.ir.graph import Program
+from mirgen.ir.layouts import (
+    TILED,
+)
 
-_TILE_ROWS = 128
 _USUAL_TOP_K = 8
 
 
@@ -54,7 +56,7 @@ def sample_groups(
             one.given.rows: rows,
             one.offsets: _shuffled_starts(rows, rng),
             one.indices: rng.permutation(count) % matrices,
-            one.given.scale_offsets: _shuffled_starts(rows + -rows % _TILE_ROWS, rng),
+            one.given.scale_offsets: _shuffled_starts(rows + -rows % TILED.ROWS, rng),
         }
         for node, values in vectors.items():
             sampled |= dict.fromkeys(integer_parameters(node) if node else (), values)

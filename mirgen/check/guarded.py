@@ -11,6 +11,8 @@ import numpy as np
 
 from mirgen.check.devices import ALIGNMENT, REFERENCE, Device
 from mirgen.check.envelope import elements_of
+from mirgen.ir.formats import PARTS
+from mirgen.ir.layouts import LINEAR, PACKED
 from mirgen.ir.types import TENSOR_TYPES, DType
 from mirgen.runtime.quantized import QuantizedTensor
 
@@ -49,9 +51,7 @@ class Guarded:
 @attrs.frozen
 class GuardedQuantized:
     original: QuantizedTensor[Any]
-    data: Guarded
-    scales: Guarded
-    global_scale: Guarded | float | None
+    parts: tuple[Guarded | float | None, ...]
 
 
 @attrs.frozen
@@ -69,18 +69,19 @@ class Layout:
             return self._array(name, value, _TYPES[value.dtype], self._strides(value.shape))
         if not isinstance(value, QuantizedTensor):
             return value
-        if value.layout == "packed" and self.arrangement != "dense":
+        if value._layout is PACKED and self.arrangement != "dense":
             # Only mg.pack makes these arrays.
             return Layout("dense").guard(name, value)
-        format, data, scales = value.format, value.data, value.scales
-        own = [stride // scales.itemsize for stride in scales.strides]
-        strides = self._strides(scales.shape) if value.layout == "linear" else own
-        return GuardedQuantized(
-            value,
-            self._array(f"{name}.data", data, format.element, self._strides(data.shape)),
-            self._array(f"{name}.scales", scales, format.scale, strides),
-            self.guard(f"{name}.global_scale", value.global_scale),
-        )
+        parts = zip(PARTS, value._parts, strict=True)
+        return GuardedQuantized(value, tuple(self._part(name, value, *one) for one in parts))
+
+    def _part(self, name: str, whole: QuantizedTensor[Any], part: str, array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            return array
+        strides = self._strides(array.shape)
+        if part == "scales" and whole._layout is not LINEAR:
+            strides = [stride // array.itemsize for stride in array.strides]
+        return self._array(f"{name}.{part}", array, whole.format.parts[part].dtype, strides)
 
     def _strides(self, shape: tuple[int, ...]) -> list[int]:
         gap = _GAP_ELEMENTS[self.arrangement] * self.rows_apart
@@ -102,7 +103,7 @@ class Layout:
 
 def arrays_in(value: Any) -> Iterator[Guarded]:
     if isinstance(value, GuardedQuantized):
-        yield from arrays_in((value.data, value.scales, value.global_scale))
+        yield from arrays_in(value.parts)
     elif isinstance(value, tuple):
         for one in value:
             yield from arrays_in(one)
@@ -113,8 +114,7 @@ def arrays_in(value: Any) -> Iterator[Guarded]:
 def realize(value: Any, views: dict[Guarded, Any]) -> Any:
     """`value` with each Guarded replaced by its view."""
     if isinstance(value, GuardedQuantized):
-        parts = realize((value.data, value.scales, value.global_scale), views)
-        return value.original._with_arrays(*parts)
+        return value.original._with_arrays(*realize(value.parts, views))
     if isinstance(value, tuple):
         return tuple(realize(one, views) for one in value)
     return views[value] if isinstance(value, Guarded) else value

@@ -10,9 +10,13 @@ from mirgen.api.variant import Variant
 from mirgen.check.groups import extent_parameters
 from mirgen.check.roles import lookups, products, row_launches, weight_parameter
 from mirgen.ir.graph import reachable
+from mirgen.ir.layouts import (
+    LINEAR,
+    layout_named,
+)
+from mirgen.ir.ops import Op
 from mirgen.ir.types import TENSOR_TYPES, DType, e8m0, f32
 from mirgen.reference.numerics import convert
-from mirgen.runtime import scale_layouts
 from mirgen.runtime.quantized import QuantizedTensor
 
 _FLOAT_TYPES = {dtype.numpy: dtype for dtype in TENSOR_TYPES if dtype.kind == "float"}
@@ -58,7 +62,7 @@ def with_extreme_values(
 ) -> dict[str, Any]:
     # Only generated kernels promise to take any integer; a template may rely on its caller.
     roots = [root for launch in row_launches(variant.program) for root in launch.roots]
-    loaded = {node.detail.name for node in reachable(roots) if node.op == "load"}
+    loaded = {node.buffer.name for node in reachable(roots) if node.op is Op.LOAD}
     numbers = loaded - id_tensors(variant)
     weights = set(map(weight_parameter, products(variant.program)))
     changed = dict(arguments)
@@ -78,7 +82,7 @@ def with_extreme_values(
 
 
 def _is_linear(value: Any) -> bool:
-    return isinstance(value, QuantizedTensor) and value.layout == "linear"
+    return isinstance(value, QuantizedTensor) and value._layout is LINEAR
 
 
 def _mix(usual: np.ndarray, rare: Any, rng: np.random.Generator) -> np.ndarray:
@@ -130,11 +134,5 @@ def with_other_layouts(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _other_layout(value: QuantizedTensor[np.ndarray]) -> QuantizedTensor[np.ndarray]:
     layout, linear, bank = value.format.layouts[1], value.scales, value.scales.ndim > 2
-    if layout == "tiled":
-        scales = scale_layouts.tile(linear, bank)
-    else:
-        strides, size = scale_layouts.column_strides(linear.shape, bank)
-        in_bytes = [stride * linear.itemsize for stride in strides]
-        scales = np.ndarray(linear.shape, linear.dtype, np.zeros(size, linear.dtype), 0, in_bytes)
-        scales[...] = linear
+    scales = layout_named(layout).arrange(linear, bank)
     return QuantizedTensor(value.format, value.data, scales, value.global_scale, layout)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mirgen.ir.graph import Node
+from mirgen.ir.ops import Op
 from mirgen.ir.types import f32
 from mirgen.reference.error_bounds import APPROXIMATE, function_error, product_error, sum_error
 from mirgen.reference.numerics import Array
@@ -25,14 +26,14 @@ class Nudge:
             # These keep their sign, and the smallest results flush to zero.
             moved = abs(result) + self._share(function_error(node.op, inputs[0], result))
             return np.asarray(np.copysign(np.maximum(moved, 0), result), np.float32)
-        if node.op == "sum" and node.dtype is f32:
-            return self._sum(inputs[0], node.detail)
-        if node.op == "product":
+        if node.op is Op.SUM and node.dtype is f32:
+            return self._sum(inputs[0], node.axis)
+        if node.op is Op.PRODUCT:
             return self._product(node, inputs, result)
-        if node.op == "kernel":
+        if node.op is Op.KERNEL:
             finite = np.where(np.isfinite(result), abs(result), 0)
             largest = finite.max(-1, keepdims=True, initial=0) if result.ndim else finite
-            error = np.broadcast_to(node.detail * largest, result.shape)
+            error = np.broadcast_to(node.value * largest, result.shape)
             return np.asarray(result + self._share(error), np.float32)
         return result
 
@@ -42,7 +43,7 @@ class Nudge:
         return np.where(np.isfinite(error), error * np.clip(self._strength * shares, -1, 1), 0)
 
     def _product(self, node: Node, inputs: list[Array], exact: Array) -> Array:
-        magnitude = multiply(node.detail, inputs, each=np.abs)
+        magnitude = multiply(node.product, inputs, each=np.abs)
         total = exact + self._share(product_error(inputs[0], magnitude))
         # Whether a partial sum overflows, and which way, depends on the order of the terms.
         outcome: Array | float = self._strength * np.inf

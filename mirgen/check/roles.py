@@ -8,6 +8,7 @@ import attrs
 from mirgen.compiler.fusion import products_in
 from mirgen.ir.dims import Extent, Shape, Size, concrete, product
 from mirgen.ir.graph import Node, Program, RowLaunch, reachable
+from mirgen.ir.ops import Op
 
 
 @attrs.frozen
@@ -34,10 +35,10 @@ def integer_parameters(root: Node) -> set[str]:
     seen, pending = {root}, [root]
     while pending:
         node = pending.pop()
-        if node.op in ("load", "scalar"):
-            names.add(node.detail.name if node.op == "load" else node.detail)
+        if node.op in (Op.LOAD, Op.SCALAR):
+            names.add(node.buffer.name if node.op is Op.LOAD else node.parameter)
         # The ids of an inner gather index another table.
-        sources = node.inputs[:1] if node.op == "gather" else node.inputs
+        sources = node.inputs[:1] if node.op is Op.GATHER else node.inputs
         fresh = [one for one in sources if one.dtype.kind == "int" and one not in seen]
         seen.update(fresh)
         pending += fresh
@@ -53,7 +54,7 @@ def products(program: Program) -> list[Node]:
 
 
 def weight_parameter(node: Node) -> str:
-    return str(node.inputs[1].detail.name).partition(".")[0]
+    return str(node.inputs[1].buffer.name).partition(".")[0]
 
 
 def _flat(shape: Shape) -> Size:
@@ -68,8 +69,8 @@ def lookups(program: Program) -> Iterator[Lookup]:
                 shape, axes = store.buffer.shape, store.at_axes
                 yield Lookup(store.at, (_flat(shape[:axes]), *shape[axes:]), 0, scatters=True)
         for node in reachable(launch.roots):
-            if node.op == "gather":
-                yield Lookup(node.inputs[1], node.inputs[0].shape, node.detail, scatters=False)
+            if node.op is Op.GATHER:
+                yield Lookup(node.inputs[1], node.inputs[0].shape, node.axis, scatters=False)
 
 
 def picked_shares(program: Program, sizes: Mapping[str, int]) -> Iterator[tuple[str, float]]:
@@ -77,17 +78,17 @@ def picked_shares(program: Program, sizes: Mapping[str, int]) -> Iterator[tuple[
     for launch in row_launches(program):
         picks = [(one.buffer, one.at, one.buffer.shape[0]) for one in launch.stores if one.at]
         picks += [
-            (load.detail, node.inputs[1], node.inputs[0].shape[node.detail])
+            (load.buffer, node.inputs[1], node.inputs[0].shape[node.axis])
             for node in reachable(launch.roots)
-            if node.op == "gather"
+            if node.op is Op.GATHER
             for load in reachable(node.inputs[:1])
-            if load.op == "load"
+            if load.op is Op.LOAD
         ]
         for table, ids, axis in picks:
             entries, *counts = concrete((axis, *ids.shape), sizes)
             yield table.name.partition(".")[0], min(math.prod(counts) / max(entries, 1), 1)
     for node in products(program):
-        if grouping := node.detail.grouping:
+        if grouping := node.product.grouping:
             shape = (node.shape[0], grouping.rows.shape[0], node.inputs[1].shape[0])
             rows, groups, matrices = concrete(shape, sizes)
             yield weight_parameter(node), min(rows, groups, matrices) / matrices

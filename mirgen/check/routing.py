@@ -12,6 +12,7 @@ from mirgen.check.roles import integer_parameters, products
 from mirgen.ir.declaration import is_present
 from mirgen.ir.dims import concrete
 from mirgen.ir.graph import TemplateLaunch
+from mirgen.ir.ops import Op
 
 
 def sample_routing(
@@ -37,7 +38,7 @@ def sample_routing(
                     values[buffer.name] = routed_ids(shapes[buffer.name], groups, rng)
     for x in (node.inputs[0] for node in products(program)):
         # As in x[assignments // top_k], where each row has an assignment of its own.
-        if x.op == "gather" and x.inputs[1].op == "floor_divide":
+        if x.op is Op.GATHER and x.inputs[1].op is Op.FLOOR_DIVIDE:
             for name in integer_parameters(x.inputs[1]):
                 values[name] = rng.permutation(concrete(x.shape, sizes)[0])
     return {

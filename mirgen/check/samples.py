@@ -25,10 +25,14 @@ from mirgen.ir.dims import (
     static_size,
     term_of,
 )
+from mirgen.ir.formats import Format
+from mirgen.ir.layouts import (
+    GROUPED,
+    PACKED,
+)
 from mirgen.ir.parameters import Scalar, Tensor
-from mirgen.ir.types import DType, Format, e4m3, e8m0, f32
+from mirgen.ir.types import DType, e4m3, e8m0, f32
 from mirgen.layers.packing import pack
-from mirgen.runtime import scale_layouts
 from mirgen.runtime.quantized import QuantizedTensor
 
 # The size of a run-time dim that neither counts rows nor has to hold them.
@@ -210,11 +214,11 @@ def _as_declared(
     q = _quantized(format, shape, rng)
     if format.global_scale and buffers[f"{name}.global_scale"].refusal:
         q = QuantizedTensor(format, q.data, q.scales)
-    if arrangement == "grouped":
+    if arrangement is GROUPED:
         scale_rows = concrete(buffers[f"{name}.scales"].shape, sizes)[0]
-        tiles = scale_layouts.tile(_quantized(format, (scale_rows, shape[-1]), rng).scales, False)
-        return QuantizedTensor(format, q.data, tiles, q.global_scale, "grouped")
-    if arrangement != "packed":
+        tiles = GROUPED.arrange(_quantized(format, (scale_rows, shape[-1]), rng).scales, False)
+        return QuantizedTensor(format, q.data, tiles, q.global_scale, GROUPED.name)
+    if arrangement is not PACKED:
         return q
     with packer.selected():
         packed = pack(uploaded(q, packer))

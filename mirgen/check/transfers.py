@@ -10,7 +10,7 @@ from mirgen.runtime.quantized import QuantizedTensor
 
 def uploaded(value: Any, device: Device) -> Any:
     if isinstance(value, QuantizedTensor):
-        return value._with_arrays(*(uploaded(part, device) for part in _parts(value)))
+        return value._with_arrays(*(uploaded(part, device) for part in value._parts))
     if not isinstance(value, np.ndarray):
         return value
     # By its bytes, since CuPy cannot copy every NumPy type.
@@ -20,9 +20,5 @@ def uploaded(value: Any, device: Device) -> Any:
 
 def size_of(value: Any) -> int:
     if isinstance(value, QuantizedTensor):
-        value = _parts(value)
+        value = value._parts
     return sum(map(size_of, value)) if isinstance(value, tuple) else getattr(value, "nbytes", 0)
-
-
-def _parts(tensor: QuantizedTensor[Any]) -> tuple[Any, Any, Any]:
-    return tensor.data, tensor.scales, tensor.global_scale

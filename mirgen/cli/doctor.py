@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import typer
 
-from mirgen.api.reference import cpu_backend
 from mirgen.backends.cache.cubins import (
     cache_folder,
     may_compile,
@@ -19,6 +18,7 @@ from mirgen.backends.cuda.driver import api, driver_version, gpu, gpu_count
 from mirgen.backends.cuda.libnvrtc import REQUIREMENTS, Nvrtc, find_nvrtc, requested_major
 from mirgen.backends.cuda.nvrtc import compile_cubin
 from mirgen.backends.emulator.compiler import find_compiler
+from mirgen.backends.emulator.device import cpu_backend
 from mirgen.compiler.tuning.plans import named_tuning
 from mirgen.errors import MirgenError
 from mirgen.plan.targets import DEFAULT_TARGET, Target

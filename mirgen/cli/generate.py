@@ -27,13 +27,14 @@ def generate(
 ) -> None:
     """Write CUDA sources and typed launchers as a Python package."""
     loaded = load_specs(specs or [])
-    if out.resolve() == STOCK_PACKAGE.resolve() and any(spec.namespace for spec in loaded):
+    is_stock = out.resolve() == STOCK_PACKAGE.resolve()
+    if is_stock and any(spec.namespace for spec in loaded):
         raise MirgenError(f"{out} holds the stock operators; name another folder with --out")
     for spec_file in specs or []:
         if spec_file.resolve().with_suffix("") == out.resolve():
             raise MirgenError(f"a package {out} would hide {spec_file} from imports; rename one")
     with following(tuning) as tuned:
-        contents = package_contents(loaded)
+        contents = package_contents(loaded, pins_products=is_stock)
         # So that an impossible schedule fails here, even if its variant is not listed.
         launchers = exported_launchers(loaded).values()
         plans = [variant.plan for one in launchers for variant in tuned_variants(one, tuned)]

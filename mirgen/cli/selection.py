@@ -8,15 +8,16 @@ from typing import Annotated, Any, TypeAlias
 import typer
 
 from mirgen.api.launcher import Launcher
-from mirgen.api.variant import TUNING_VARIABLE, Variant
+from mirgen.api.variant import Variant
 from mirgen.backends.cuda.driver import gpu, gpu_count
 from mirgen.check.devices import with_variable
+from mirgen.compiler.tuning import TUNING_VARIABLE
 from mirgen.compiler.tuning.file import Tuning
 from mirgen.compiler.tuning.plans import named_tuning
-from mirgen.errors import MirgenError
+from mirgen.errors import MirgenError, either
 from mirgen.ir.declaration import Declaration
-from mirgen.ir.parameters import Choice, Tensor, either
-from mirgen.ir.types import FORMATS
+from mirgen.ir.identity import STOCK_VALUES, words_of_label
+from mirgen.ir.parameters import Choice, Tensor
 from mirgen.packages.contents import exported_launchers
 from mirgen.packages.loader import Package
 from mirgen.packages.spec_files import load_specs
@@ -75,13 +76,12 @@ def following(path: Path | None) -> Iterator[Tuning]:
 def tuned_variants(launcher: Launcher, tuning: Tuning) -> list[Variant]:
     """Those that the file names, whether or not the spec lists them."""
     declaration = launcher.declaration
-    found = {variant.label: variant for variant in launcher.listed_variants}
+    found = {label: one for one in launcher.listed_variants for label in one.identity.labels}
     for label in tuning:
-        name, _, settings = label.removesuffix(")").partition("(")
+        name, words = words_of_label(label)
         if name == declaration.name and label not in found:
             # Another spec's operator may have the same name.
             with suppress(MirgenError):
-                words = filter(None, settings.replace("'", "").split(", "))
                 variant = _nearest_variant(
                     launcher, dict(_setting(declaration, one) for one in words)
                 )
@@ -111,8 +111,7 @@ def _setting(declaration: Declaration, word: str) -> tuple[str, Any]:
     if not isinstance(own, Choice | Tensor):
         return name, int(text) if text.isdecimal() else text
     choice = own if isinstance(own, Choice) else own.types
-    formats = [one for plain in FORMATS for one in (plain, plain.packed, plain.grouped)]
-    options = [*choice.values, *filter(choice.allows, formats), None]
+    options = [*choice.values, *filter(choice.allows, STOCK_VALUES.values()), None]
     spelled = {str(one).lower(): one for one in options if not isinstance(one, str)}
     return name, text if choice.allows(text) else spelled.get(text.lower(), text)
 

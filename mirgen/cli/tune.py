@@ -10,7 +10,6 @@ from typing import Annotated
 
 import typer
 
-from mirgen.api.variant import TUNING_VARIABLE
 from mirgen.backends.cache.cubins import may_compile
 from mirgen.check.devices import REFERENCE, with_variable
 from mirgen.cli.bench import seconds_per_call, timing_device
@@ -21,6 +20,7 @@ from mirgen.cli.selection import (
     VariantWords,
     pick_variant,
 )
+from mirgen.compiler.tuning import TUNING_VARIABLE
 from mirgen.compiler.tuning.file import require_updatable, update_tuning
 from mirgen.errors import MirgenError
 from mirgen.tune.tuner import Search, Tuner

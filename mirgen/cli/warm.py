@@ -24,9 +24,8 @@ from mirgen.cli.selection import (
     tuned_variants,
 )
 from mirgen.compiler.tuning.file import Tuning, read_tuning
-from mirgen.errors import MirgenError
-from mirgen.ir.parameters import either
-from mirgen.ir.types import mxfp4, mxfp8, nvfp4
+from mirgen.errors import MirgenError, either
+from mirgen.ir.formats import WEIGHT_FORMATS
 from mirgen.packages.loader import Package
 from mirgen.packages.manifest import MANIFEST
 from mirgen.packages.records import read_record
@@ -80,7 +79,7 @@ def warm(
             for target in targets
             if kernel.runs_on(target.capability)
         )
-    for label in sorted(set(tuned) - {variant.label for variant in variants}):
+    for label in sorted(set(tuned) - {label for one in variants for label in one.identity.labels}):
         typer.echo(f"Skipped the tuned {label!r}, which is in nothing that was named")
     missing = [
         job
@@ -139,7 +138,7 @@ def _model_variants(path: Path, quantize: str | None) -> list[Variant]:
     from mirgen.layers.checkpoints.model_paths import model_path
     from mirgen.layers.checkpoints.model_variants import model_notes, model_variants
 
-    formats = {one.name: one for one in (nvfp4, mxfp4, mxfp8)}
+    formats = {one.name: one for one in WEIGHT_FORMATS}
     if quantize and quantize.lower() not in formats:
         raise MirgenError(f"--quantize must be {either(list(formats))}, not {quantize!r}")
     path = model_path(path)

@@ -7,12 +7,13 @@ import attrs
 from mirgen.compiler.fusion import obstacles, park, products_in
 from mirgen.compiler.products.kernel import write_product_kernels
 from mirgen.compiler.rows.kernel import write_row_kernel
+from mirgen.compiler.signature import array_of, signature_of
 from mirgen.compiler.template_kernel import write_template_kernel
-from mirgen.ir.dims import term_of
 from mirgen.ir.graph import Buffer, Node, Program, RowLaunch, Store, TemplateLaunch
+from mirgen.ir.ops import Op
 from mirgen.ir.requests import Schedule
 from mirgen.ir.types import comparison, u8
-from mirgen.plan.kernels import Kernel, Plan, Temporary
+from mirgen.plan.kernels import Kernel, Plan
 
 
 @attrs.frozen
@@ -79,15 +80,9 @@ def plan_with_sites(program: Program) -> tuple[Plan, list[Site]]:
         partial = tuple(dict.fromkeys(buffer.name for buffer in fresh))
         steps.append([attrs.evolve(kernel, partial=partial) for kernel in step])
     kernels = [attrs.evolve(one, step=number) for number, step in enumerate(steps) for one in step]
-    temporaries = tuple(
-        Temporary(
-            one.name, one.dtype.name, tuple(map(term_of, one.shape)), one.addressing, one.bank
-        )
-        for one in buffers
-        if one.role == "temporary"
-    )
+    temporaries = tuple(array_of(one) for one in buffers if one.role == "temporary")
     pairs = {(output.name, source.name) for output, source in in_place if len(kernels) == 1}
-    return Plan(tuple(kernels), temporaries, frozenset(pairs)), sites
+    return Plan(signature_of(program), tuple(kernels), temporaries, frozenset(pairs)), sites
 
 
 def _defer_stores(
@@ -102,7 +97,7 @@ def _defer_stores(
         buffer = Buffer(f"{name}.{len(buffers)}", dtype, node.shape, "temporary")
         buffers.append(buffer)
         first.append(Store(buffer, node))
-        return Node(len(first), "load", (), node.shape, dtype, buffer, node.location)
+        return Node(len(first), Op.LOAD, (), node.shape, dtype, buffer, node.location)
 
     for store in launch.stores:
         if store.buffer in races:

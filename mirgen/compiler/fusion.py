@@ -8,16 +8,18 @@ from typing import Any
 import attrs
 
 from mirgen.ir.graph import (
-    REDUCTIONS,
     Buffer,
     Grouping,
     Node,
     Product,
     RowLaunch,
     Store,
-    is_elementwise,
     reachable,
 )
+from mirgen.ir.layouts import (
+    LINEAR,
+)
+from mirgen.ir.ops import ELEMENTWISE, REDUCTIONS, Op
 
 MAX_PRODUCTS = 2
 
@@ -31,7 +33,7 @@ class Job:
 
 
 def products_in(roots: Sequence[Node]) -> list[Node]:
-    return [node for node in reachable(roots) if node.op == "product"]
+    return [node for node in reachable(roots) if node.op is Op.PRODUCT]
 
 
 def jobs_of(launch: RowLaunch) -> list[Job]:
@@ -53,9 +55,9 @@ def jobs_of(launch: RowLaunch) -> list[Job]:
 
 
 def same_rows(x: Node, other: Node) -> bool:
-    if x.op == other.op == "gather":
+    if x.op is other.op is Op.GATHER:
         return x.inputs[1] is other.inputs[1] and same_rows(x.inputs[0], other.inputs[0])
-    return x.op == other.op == "load" and x.detail is other.detail
+    return x.op is other.op is Op.LOAD and x.buffer is other.buffer
 
 
 def obstacles(launch: RowLaunch) -> list[Node]:
@@ -63,7 +65,7 @@ def obstacles(launch: RowLaunch) -> list[Node]:
     products = products_in(launch.roots)
     if not products:
         return []
-    grouping = products[0].detail.grouping
+    grouping = products[0].product.grouping
     own = {grouping.group, grouping.member, grouping.matrix} if grouping else set()
     # One thread would have to do these alone, for every few values of the result.
     side_roots = [*launch.roots, *(product.inputs[0] for product in products)]
@@ -72,7 +74,7 @@ def obstacles(launch: RowLaunch) -> list[Node]:
     slow = [
         node
         for node in side
-        if node not in own and (node.op in REDUCTIONS or node.op == "find_group")
+        if node not in own and (node.op in REDUCTIONS or node.op is Op.FIND_GROUP)
     ]
     if not _is_one_kernel(launch, products):
         return products
@@ -81,9 +83,9 @@ def obstacles(launch: RowLaunch) -> list[Node]:
 
 def _is_one_kernel(launch: RowLaunch, products: Sequence[Node]) -> bool:
     first = products[0]
-    kind = (first.shape, first.detail.grouping, first.inputs[0].dtype)
+    kind = (first.shape, first.product.grouping, first.inputs[0].dtype)
     if len(products) > MAX_PRODUCTS or any(
-        (one.shape, one.detail.grouping, one.inputs[0].dtype) != kind for one in products
+        (one.shape, one.product.grouping, one.inputs[0].dtype) != kind for one in products
     ):
         return False
     written = {store.buffer for store in launch.stores}
@@ -92,14 +94,16 @@ def _is_one_kernel(launch: RowLaunch, products: Sequence[Node]) -> bool:
     local: set[Node] = set()
     for node in reachable(launch.roots):
         uses = not local.isdisjoint(node.inputs)
-        if (uses and not is_elementwise(node)) or (node.op == "load" and node.detail in scattered):
+        if (uses and node.op not in ELEMENTWISE) or (
+            node.op is Op.LOAD and node.buffer in scattered
+        ):
             return False
-        if uses or node.op == "product" or (node.op == "load" and node.detail in written):
+        if uses or node.op is Op.PRODUCT or (node.op is Op.LOAD and node.buffer in written):
             local.add(node)
-    member = first.detail.grouping.member if first.detail.grouping else None
+    member = first.product.grouping.member if first.product.grouping else None
     return all(
         store.value.shape == first.shape
-        and store.buffer.addressing == "dense"
+        and store.buffer.layout is LINEAR
         and products_in([store.value])
         and store.mask is member
         and (store.at is None or (store.at not in local and store.at.shape == first.shape[:1]))
@@ -111,11 +115,11 @@ def park(
     launch: RowLaunch, node: Node, buffers: list[Buffer], names: dict[Node, str]
 ) -> tuple[RowLaunch, RowLaunch]:
     """A launch that leaves `node` in the workspace, and one that reads it from there."""
-    grouping = node.detail.grouping if node.op == "product" else None
+    grouping = node.product.grouping if node.op is Op.PRODUCT else None
     buffer = Buffer(f"{node.op}.{len(buffers)}", node.dtype, node.shape, "temporary")
     buffer.partial = buffer.zeroed = grouping is not None
     buffers.append(buffer)
-    rebuilt = {node: attrs.evolve(node, op="load", inputs=(), detail=buffer)}
+    rebuilt = {node: attrs.evolve(node, op=Op.LOAD, inputs=(), detail=buffer)}
     for user in reachable(launch.roots):
         if user not in rebuilt and any(source in rebuilt for source in user.inputs):
             inputs = tuple(rebuilt.get(source, source) for source in user.inputs)

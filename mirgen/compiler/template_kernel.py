@@ -22,7 +22,15 @@ from mirgen.errors import MirgenError
 from mirgen.files import TEMPLATES
 from mirgen.ir.declaration import Declaration
 from mirgen.ir.dims import evaluate, spell, term_of
-from mirgen.ir.graph import Addressing, Node, Program, TemplateLaunch
+from mirgen.ir.graph import Node, Program, TemplateLaunch
+from mirgen.ir.layouts import (
+    ANY_SCALES,
+    FACTOR,
+    IDS,
+    LINEAR,
+    Layout,
+)
+from mirgen.ir.ops import Op
 from mirgen.ir.parameters import Tensor
 from mirgen.ir.types import DType
 from mirgen.plan.kernels import Field, Kernel
@@ -45,7 +53,7 @@ _AUTHORS_NAMES = frozenset(
         "prefetch_bulk",
     ]
 )
-_PARTS: dict[str, Addressing] = {"data": "dense", "scales": "scales", "global_scale": "factor"}
+_PARTS = {"data": LINEAR, "scales": ANY_SCALES, "global_scale": FACTOR}
 
 
 @attrs.frozen
@@ -169,11 +177,11 @@ def _fields(program: Program, launch: TemplateLaunch) -> Fields:
     for name, given in launch.inputs.items():
         tensor = declaration.tensors[name.partition(".")[0]]
         hint = name.replace(".", "_")
-        buffer = attrs.evolve(given, addressing=_addressing(name, tensor, launch))
+        buffer = attrs.evolve(given, layout=_layout(name, tensor, launch))
         fields.add(*address_field(buffer, tensor.mutable), hint, exact=True)
-        if buffer.addressing == "scales":
+        if buffer.layout.is_described:
             fields.add(Field("layout", buffer.name), "ScaleLayout", f"{hint}_layout", exact=True)
-        elif buffer.addressing != "factor":
+        elif buffer.layout is not FACTOR:
             for axis in strided_axes(buffer):
                 spans = axis == 0 and term_of(buffer.shape[0]) in spanning
                 fields.add(*stride_field(buffer, axis, spans), f"{hint}_stride{axis}", exact=True)
@@ -188,18 +196,18 @@ def _fields(program: Program, launch: TemplateLaunch) -> Fields:
     return fields
 
 
-def _addressing(name: str, tensor: Tensor, launch: TemplateLaunch) -> Addressing:
+def _layout(name: str, tensor: Tensor, launch: TemplateLaunch) -> Layout:
     """The declaration alone fixes the parameters, wherever a pipeline got the buffer."""
     if "." in name:
         return _PARTS[name.partition(".")[2]]
     if tensor.holds_ids:
-        return "ids"
-    return "factor" if tensor.is_factor(launch.settings, launch.settings[name]) else "dense"
+        return IDS
+    return FACTOR if tensor.is_factor(launch.settings, launch.settings[name]) else LINEAR
 
 
 def _scalar_field(node: Node) -> Field:
-    source = node.inputs[0] if node.op == "cast" else node
-    return Field(source.op, source.detail, type=node.dtype.name)  # type: ignore[arg-type]
+    source = node.inputs[0] if node.op is Op.CAST else node
+    return Field(source.op.value, source.detail, type=node.dtype.name)  # type: ignore[arg-type]
 
 
 def _context(launch: TemplateLaunch) -> dict[str, Any]:

@@ -9,13 +9,16 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from mirgen.errors import MirgenError
-from mirgen.ir.dims import Dim, Shape, Size, dims_of, run_time_axes
+from mirgen.errors import MirgenError, either
+from mirgen.ir.dims import Dim, Extent, Shape, Size, dims_of, run_time_axes, term_of
+from mirgen.ir.formats import Format
+from mirgen.ir.identity import Identity
 from mirgen.ir.locations import Location
 from mirgen.ir.names import check_name
-from mirgen.ir.parameters import Choice, Parameter, Scalar, Tensor, either, is_int
+from mirgen.ir.parameters import Choice, Parameter, Scalar, Tensor, is_int
 from mirgen.ir.requests import Schedule
-from mirgen.ir.types import DType, Format, i64
+from mirgen.ir.shapes import DimRule, ShapeRules, solving_order
+from mirgen.ir.types import DType, i64
 
 # What makes a variant: each static dim's size, each choice's value, and for each tensor its type
 # (or the None or keyword that stands in for it).
@@ -88,14 +91,40 @@ class Declaration:
     @cached_property
     def keyword_dims(self) -> tuple[str, ...]:
         """Dims that the inputs' shapes do not settle, which launchers take as keywords."""
-        unknown = set(self.dims) - set(self.parameters)
-        axes = [axis for tensor in self.tensors.values() for axis in tensor.dims]
-        for _ in self.dims:
-            for axis in axes:
-                open_dims = {dim.name for dim in dims_of([axis])} & unknown
-                if len(open_dims) == 1 and "//" not in repr(axis):
-                    unknown -= open_dims
-        return tuple(name for name in self.dims if name in unknown)
+        axes = [term_of(axis) for tensor in self.tensors.values() for axis in tensor.dims]
+        settled = {*self.parameters, *(name for _, name in solving_order(axes, self.parameters))}
+        return tuple(name for name in self.dims if name not in settled)
+
+    @cached_property
+    def _dim_rules(self) -> dict[str, DimRule]:
+        taken = self.signature.parameters
+        return {
+            name: DimRule(
+                bool(dim.static),
+                dim.multiple_of,
+                dim.max,
+                is_given=name in self.keyword_dims,
+                may_be_none=name in self.parameters and taken[name].default is None,
+            )
+            for name, dim in self.dims.items()
+        }
+
+    def shape_rules(self, settings: Settings) -> ShapeRules:
+        axes = {
+            name: tuple(map(term_of, tensor.axes(settings)))
+            for name, tensor in self.tensors.items()
+            if is_present(settings[name])
+        }
+        return ShapeRules(self._dim_rules, axes, self.spanning_dims(settings))
+
+    def named_sizes(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The dims that a call passes by name."""
+        sizes = {}
+        for name, rule in self._dim_rules.items():
+            size = arguments.get(name)
+            if size is not None or (name in self.parameters and not rule.may_be_none):
+                sizes[name] = size if isinstance(size, Extent) else _as_size(name, size)
+        return sizes
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -154,8 +183,8 @@ class Declaration:
             size = partial.get(name, self._default(name))
             if size is _REQUIRED or size is None:
                 raise MirgenError(f"the static dim {name} needs a size")
-            check_size(dim, size)
-            settings[name] = int(size)
+            settings[name] = _as_size(name, size)
+            self._dim_rules[name].check(name, settings[name])
         return settings
 
     def choose(self, partial: Mapping[str, Any]) -> Settings:
@@ -192,8 +221,8 @@ class Declaration:
             settings[name] = value
         return {name: settings[name] for name in options}
 
-    def describe(self, settings: Settings) -> dict[str, Any]:
-        """The settings that tell this variant from others, static dims first."""
+    def identity(self, settings: Settings) -> Identity:
+        """From the settings that tell this variant from others, static dims first."""
         varying = {name: settings[name] for name in self.dims if name in settings}
         for name, own in self.parameters.items():
             if isinstance(own, Choice) or (
@@ -202,13 +231,15 @@ class Declaration:
                 and not (own.holds_ids and is_present(settings[name]) and not own.optional)
             ):
                 varying[name] = settings[name]
-        return varying
+        arranged = {
+            name: settings[name]
+            for name in self.tensors
+            if name not in varying and getattr(settings[name], "_arrangement", None)
+        }
+        return Identity.of(self.name, varying | arranged, [*arranged])
 
     def label(self, settings: Settings) -> str:
-        shown = ", ".join(
-            f"{name}={_shown(value)}" for name, value in self.describe(settings).items()
-        )
-        return f"{self.name}({shown})"
+        return self.identity(settings).label
 
     def output_type(self, output: Tensor, settings: Settings) -> Any:
         """The type of a kernel's output. A Choice follows the parameter that shares it."""
@@ -293,30 +324,15 @@ def _hint(choice: Choice, value: object) -> str:
     return "; pass mirgen's own object, as in mg.bf16 or mg.nvfp4"
 
 
-def _shown(value: object) -> str:
-    # A function's repr holds its address, and a label goes into the kernel's text.
-    return (
-        repr(value)
-        if " at 0x" not in repr(value)
-        else getattr(value, "__name__", type(value).__name__)
-    )
-
-
 def is_present(setting: object) -> bool:
     """Whether a tensor's setting is a type, and not None or a keyword."""
     return not isinstance(setting, str | None)
 
 
-def check_size(dim: Dim, size: Any, origin: str = "") -> None:
+def _as_size(name: str, size: Any) -> int:
     if not is_int(size):
-        raise MirgenError(f"{dim} must be an int, not {size!r}")
-    if not dim.static <= size < 2**63:
-        bound = "below 2^63" if size > 0 else f"at least {int(dim.static)}"
-        raise MirgenError(f"{dim} is {size}{origin}, but must be {bound}")
-    if dim.max is not None and size > dim.max:
-        raise MirgenError(f"{dim} is {size}{origin}, but must be at most {dim.max}")
-    if size % dim.multiple_of:
-        raise MirgenError(f"{dim} is {size}{origin}, but must be a multiple of {dim.multiple_of}")
+        raise MirgenError(f"{name} must be an int, not {size!r}")
+    return int(size)
 
 
 def _default_problem(own: Parameter, default: Any) -> str | None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mirgen.ir.locations import is_called_by_spec, mistake
 from mirgen.ir.names import check_name
+from mirgen.ir.ops import Op
 
 # A formula over dims as plain data: a number, a dim's name, or (operator, left, right).
 Term: TypeAlias = "int | str | tuple[str, Term, Term]"
@@ -24,8 +25,9 @@ UNLIMITED = 2**31 - 1
 
 def least(left: Any, right: Any) -> Any:
     """The smaller of two sizes."""
-    if isinstance(left, Extent) or isinstance(right, Extent):
-        return (left if isinstance(left, Extent) else right)._combine("min", left, right)
+    for size in (left, right):
+        if hasattr(size, "least"):
+            return size.least(left, right)
     return min(left, right)
 
 
@@ -39,8 +41,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 # What each dim stands for in the body that is being traced.
 scope: ContextVar[Mapping[str, Size] | None] = ContextVar("scope", default=None)
-# While a body is traced: what makes the value of a comparison, from its name and operands.
-comparing: ContextVar[Callable[[str, Any, Any], Any] | None] = ContextVar("comparing", default=None)
+# While a body is traced: what makes the value of a comparison, from its operation and operands.
+comparing: ContextVar[Callable[[Op, Any, Any], Any] | None] = ContextVar("comparing", default=None)
 
 
 class NamedSize(int):
@@ -64,7 +66,7 @@ def _on_the_number(operation: Callable[[int, Any], Any]) -> Callable[[Extent, An
     return method
 
 
-def _ordering(op: str, swapped: bool = False) -> Callable[[Extent, Any], Any]:
+def _ordering(op: Op, swapped: bool = False) -> Callable[[Extent, Any], Any]:
     def method(self: Extent, other: Any) -> Any:
         if not isinstance(other, _COMPARABLE):
             return NotImplemented
@@ -72,12 +74,12 @@ def _ordering(op: str, swapped: bool = False) -> Callable[[Extent, Any], Any]:
         if (compare := comparing.get()) and any(isinstance(one, Extent) for one in (left, right)):
             return compare(op, left, right)
         left, right = (int(one) if isinstance(one, Extent) else one for one in (left, right))
-        return left < right if op == "less" else left <= right
+        return left < right if op is Op.LESS else left <= right
 
     return method
 
 
-def _equality(op: str) -> Callable[[Extent, Any], Any]:
+def _equality(op: Op) -> Callable[[Extent, Any], Any]:
     """The compiler asks whether two sizes are always equal, and a spec whether they are now."""
 
     def method(self: Extent, other: Any) -> Any:
@@ -86,13 +88,13 @@ def _equality(op: str) -> Callable[[Extent, Any], Any]:
         left, right = resolve(self), resolve(other)
         same = getattr(left, "term", left) == getattr(right, "term", right)
         if same or not (isinstance(left, Extent) or isinstance(right, Extent)):
-            return same == (op == "equal")
+            return same == (op is Op.EQUAL)
         compare = comparing.get()
         # No dim is negative, so a helper can still test a size for -1.
         is_dim = isinstance(getattr(left, "term", None), str)
         if compare and not (is_dim and getattr(right, "term", right) == -1) and is_called_by_spec():
             return compare(op, left, right)
-        return op != "equal"
+        return op is not Op.EQUAL
 
     return method
 
@@ -132,6 +134,9 @@ class Extent:
         term = join(symbol, term_of(left), term_of(right))
         return term if isinstance(term, int) else Extent(term, dims_of((left, right)))
 
+    def least(self, left: Any, right: Any) -> Any:
+        return self._combine("min", left, right)
+
     def __add__(self, other: Any) -> Any:
         return self._combine("+", self, other)
 
@@ -167,9 +172,9 @@ class Extent:
     __pow__ = _on_the_number(operator.pow)
 
     # Of a run-time size, these give a value, on which Python cannot branch.
-    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
-    __lt__, __gt__ = _ordering("less"), _ordering("less", swapped=True)
-    __le__, __ge__ = _ordering("less_equal"), _ordering("less_equal", swapped=True)
+    __eq__, __ne__ = _equality(Op.EQUAL), _equality(Op.NOT_EQUAL)
+    __lt__, __gt__ = _ordering(Op.LESS), _ordering(Op.LESS, swapped=True)
+    __le__, __ge__ = _ordering(Op.LESS_EQUAL), _ordering(Op.LESS_EQUAL, swapped=True)
 
 
 _COMPARABLE: Any = (int, Extent, float, np.number)

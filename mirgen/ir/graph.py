@@ -1,52 +1,25 @@
-"""What tracing makes of a variant: buffers, a graph of values, and the launches that store them.
-
-Operations, with what `Node.detail` holds:
-
-    load       Buffer                 constant    the number      scalar   the parameter's name
-    size       a run-time Term        iota        counts along its one axis
-    reshape    the same elements      view        (start, step) per axis; step 0 broadcasts
-    concat     axis                   gather      axis; takes the table, then the ids
-    sum, max   axis, which is kept    cast        rounds to the node's type
-    decode     element type: bytes to values
-    encode     Format: values to bytes; takes the values, then per value the block's divisor
-               (or its e8m0 byte, see `divides_exactly`) and largest magnitude
-    product    Product; takes x, the weight's arrays, and with groups each row's matrix
-    find_group each row's group, or -1; takes the groups' rows and offsets
-
-Every other operation is elementwise over inputs of the node's own shape.
-"""
+"""What tracing makes of a variant: buffers, a graph of values, and the launches that store them."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 import attrs
 
 from mirgen.ir.declaration import Declaration, Settings
 from mirgen.ir.dims import Shape, Size, Term
+from mirgen.ir.formats import Format
+from mirgen.ir.layouts import LINEAR, Layout
 from mirgen.ir.locations import Location
+from mirgen.ir.ops import REDUCTIONS, Op
 from mirgen.ir.requests import Schedule
-from mirgen.ir.types import DType, Format, e8m0
+from mirgen.ir.types import DType
 
-# How a kernel addresses a buffer:
-#   dense    a pointer, and a stride for each axis but the last
-#   ids      the same, with the integers' width read at run time
-#   factor   an f32 per matrix, which the caller may give as a plain number
-#   scales   block scales whose layout is read at run time
-#   tiled    block scales known to be tiled
-#   packed   part of a packed weight, which only a product reads
-Addressing: TypeAlias = Literal["dense", "ids", "factor", "scales", "tiled", "packed"]
+T = TypeVar("T")
 Role: TypeAlias = Literal["input", "mutable", "output", "temporary"]
 # Where NumPy would have bools: "truth" for values that are 0 or 1, and "count" for sums of those.
 Truth: TypeAlias = Literal["truth", "count"] | None
-
-REDUCTIONS = frozenset({"sum", "max"})
-MOVES = frozenset({"reshape", "view"})
-LEAVES = frozenset({"load", "constant", "scalar", "size", "iota"})
-_STRUCTURAL = (
-    LEAVES | MOVES | REDUCTIONS | {"concat", "gather", "decode", "encode", "product", "find_group"}
-)
 
 
 @attrs.define(eq=False)
@@ -57,7 +30,7 @@ class Buffer:
     dtype: DType
     shape: Shape
     role: Role
-    addressing: Addressing = "dense"
+    layout: Layout = LINEAR
     # For scales that mirgen lays out: whether the first axis counts matrices.
     bank: bool = False
     # Whether quantizing divides by it, so that a number given for it must be positive.
@@ -71,18 +44,39 @@ class Buffer:
     truth: Truth = None
 
 
+class _Detail(Generic[T]):
+    def __init__(self, *ops: Op) -> None:
+        self._ops = ops
+
+    def __get__(self, node: Node, _: object = None) -> T:
+        assert node is None or node.op in self._ops, node.op
+        return self if node is None else node.detail  # type: ignore[return-value]
+
+
 @attrs.frozen(eq=False, repr=False)
 class Node:
     """A value. Floats are f32 and integers i64; `dtype` is the type that they are known to fit."""
 
     number: int
-    op: str
+    op: Op
     inputs: tuple[Node, ...]
     shape: Shape
     dtype: DType
-    detail: Any
+    detail: object
     location: Location
     truth: Truth = None
+
+    # The detail, under the name that `Op` gives it. Asking for another operation's is a fault.
+    buffer = _Detail[Buffer](Op.LOAD)
+    value = _Detail[float](Op.CONSTANT, Op.KERNEL)
+    parameter = _Detail[str](Op.SCALAR)
+    term = _Detail[Term](Op.SIZE)
+    # A start and a step for each axis. A step of 0 broadcasts.
+    walks = _Detail[tuple[tuple[int, int], ...]](Op.VIEW)
+    axis = _Detail[int](Op.CONCAT, Op.GATHER, *REDUCTIONS)
+    element = _Detail[DType](Op.DECODE, Op.E8M0_RCEIL, Op.E8M0_FLOOR)
+    format = _Detail[Format](Op.ENCODE)
+    product = _Detail["Product"](Op.PRODUCT)
 
 
 @attrs.frozen
@@ -166,11 +160,10 @@ class TemplateLaunch:
 @attrs.frozen
 class QuantizedBuffers:
     format: Format
-    layout: str
+    layout: Layout
     bank: bool
-    data: Buffer
-    scales: Buffer
-    global_scale: Buffer | None
+    # By their names in `PARTS`.
+    parts: Mapping[str, Buffer]
 
 
 Result: TypeAlias = Buffer | QuantizedBuffers
@@ -192,15 +185,6 @@ class Program:
     @property
     def label(self) -> str:
         return self.declaration.label(self.settings)
-
-
-def divides_exactly(format: Format) -> bool:
-    """Whether a block's divisor is a power of two, so that a multiplication can stand for it."""
-    return format.scale is e8m0 and not format.global_scale
-
-
-def is_elementwise(node: Node) -> bool:
-    return node.op not in _STRUCTURAL
 
 
 def reachable(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

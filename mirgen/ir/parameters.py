@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mirgen.errors import either
 from mirgen.ir.dims import Dim, Extent, Shape, Size
+from mirgen.ir.formats import Format
 from mirgen.ir.locations import mistake
-from mirgen.ir.types import ID_TYPES, TENSOR_TYPES, DType, Format, f32, i32, i64, u32
+from mirgen.ir.types import ID_TYPES, TENSOR_TYPES, DType, f32, i32, i64, u32
 
 
 class Choice:
@@ -173,7 +175,3 @@ def is_number(value: object) -> bool:
 
 def _is_finite(value: Any) -> bool:
     return is_int(value) or (is_number(value) and math.isfinite(value))
-
-
-def either(words: list[str]) -> str:
-    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"

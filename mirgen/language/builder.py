@@ -12,7 +12,6 @@ import attrs
 from mirgen.ir.declaration import Declaration
 from mirgen.ir.dims import Extent, Shape, Size, Term, run_time_axes, show_shape, static_size
 from mirgen.ir.graph import (
-    MOVES,
     Buffer,
     Grouping,
     Node,
@@ -23,6 +22,12 @@ from mirgen.ir.graph import (
     reachable,
 )
 from mirgen.ir.locations import location_of, mistake, spec_frame
+from mirgen.ir.ops import (
+    BITWISE,
+    MOVES,
+    ON_ANY_NUMBER,
+    Op,
+)
 from mirgen.ir.types import DType
 
 MAX_NODES = 50_000
@@ -30,9 +35,8 @@ MAX_NODES = 50_000
 MAX_STATIC_SIZE = 2**30
 
 # The operations that give bools for bools in NumPy, with the inputs that must be such.
-_KEEP_TRUTH = {"where": slice(1, None), "gather": slice(1)} | dict.fromkeys(
-    [*MOVES, "concat", "max", "minimum", "maximum", "abs", "add", "multiply", "and", "or", "xor"],
-    slice(None),
+_KEEP_TRUTH = {Op.WHERE: slice(1, None), Op.GATHER: slice(1)} | dict.fromkeys(
+    MOVES | BITWISE | (ON_ANY_NUMBER - {Op.SUBTRACT, Op.NEGATE}) | {Op.CONCAT, Op.MAX}, slice(None)
 )
 
 active: ContextVar[Builder | None] = ContextVar("builder", default=None)
@@ -107,15 +111,15 @@ class Builder:
         self, launch: RowLaunch | TemplateLaunch, reads: list[Node], writes: list[Buffer]
     ) -> None:
         for node in reachable(reads):
-            if node.op == "load" and node.number < self._changed.get(node.detail, 0):
+            if node.op is Op.LOAD and node.number < self._changed.get(node.buffer, 0):
                 raise mistake(
-                    f"this uses {node.detail.name} as it was before an earlier step changed it"
+                    f"this uses {node.buffer.name} as it was before an earlier step changed it"
                 )
         self.launches.append(launch)
         self._changed.update(dict.fromkeys(writes, len(self.nodes)))
 
     def is_current(self, load: Node) -> bool:
-        return load.number >= self._changed.get(load.detail, 0)
+        return load.number >= self._changed.get(load.buffer, 0)
 
 
 def current() -> Builder:
@@ -126,7 +130,7 @@ def current() -> Builder:
 
 
 def add(
-    op: str,
+    op: Op,
     inputs: Sequence[Node],
     shape: Shape,
     dtype: DType,
@@ -150,15 +154,15 @@ def add(
     return node
 
 
-def _inherited_truth(op: str, inputs: Sequence[Node]) -> Truth:
+def _inherited_truth(op: Op, inputs: Sequence[Node]) -> Truth:
     truths = {node.truth for node in inputs[_KEEP_TRUTH[op]]} if op in _KEEP_TRUTH else {None}
     if None in truths:
         return None
-    return "count" if op == "add" or "count" in truths else "truth"
+    return "count" if op is Op.ADD or "count" in truths else "truth"
 
 
 def load(buffer: Buffer) -> Node:
-    return add("load", (), buffer.shape, buffer.dtype, buffer, buffer.truth)
+    return add(Op.LOAD, (), buffer.shape, buffer.dtype, buffer, buffer.truth)
 
 
 def reshape(node: Node, shape: Shape) -> Node:
@@ -169,8 +173,8 @@ def reshape(node: Node, shape: Shape) -> Node:
             f"cannot reshape {show_shape(node.shape)} to {show_shape(shape)}: "
             "only static axes can be regrouped, into as many elements"
         )
-    source = node.inputs[0] if node.op == "reshape" else node
-    return source if source.shape == shape else add("reshape", [source], shape, node.dtype)
+    source = node.inputs[0] if node.op is Op.RESHAPE else node
+    return source if source.shape == shape else add(Op.RESHAPE, [source], shape, node.dtype)
 
 
 def _runs(shape: Shape) -> list[int]:
@@ -187,7 +191,7 @@ def _runs(shape: Shape) -> list[int]:
 def view(node: Node, shape: Shape, walks: Sequence[tuple[int, int]]) -> Node:
     if node.shape == shape and all(walk == (0, 1) for walk in walks):
         return node
-    return add("view", [node], shape, node.dtype, tuple(walks))
+    return add(Op.VIEW, [node], shape, node.dtype, tuple(walks))
 
 
 def common_shape(shapes: Sequence[Shape], verb: str) -> Shape:
@@ -206,7 +210,7 @@ def common_shape(shapes: Sequence[Shape], verb: str) -> Shape:
 def broadcast(node: Node, shape: Shape) -> Node:
     if node.shape == shape:
         return node
-    if node.op in ("constant", "scalar", "size"):
+    if node.op in (Op.CONSTANT, Op.SCALAR, Op.SIZE):
         return add(node.op, (), shape, node.dtype, node.detail, node.truth)
     padded = (1,) * (len(shape) - len(node.shape)) + node.shape
     if len(padded) > len(shape) or any(

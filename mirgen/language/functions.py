@@ -6,13 +6,14 @@ from typing import Any, overload
 
 from mirgen.ir.dims import Extent, Size, least, resolve, show_shape
 from mirgen.ir.locations import mistake
+from mirgen.ir.ops import Op
 from mirgen.ir.parameters import is_int
 from mirgen.ir.types import f32, i64
 from mirgen.language import builder, elementwise
 from mirgen.language.values import Operand, Value, apply, floating, node_of
 
 
-def _reduce(op: str, x: Operand, axis: int) -> Value:
+def _reduce(op: Op, x: Operand, axis: int) -> Value:
     given = node_of(x)
     dtype = f32 if given.dtype.kind == "float" else i64
     node = elementwise.widen(given, dtype)
@@ -23,20 +24,20 @@ def _reduce(op: str, x: Operand, axis: int) -> Value:
 
 def sum(x: Value, axis: int = -1) -> Value:
     """The sum over a static axis, which is kept with size 1."""
-    return _reduce("sum", x, axis)
+    return _reduce(Op.SUM, x, axis)
 
 
 def max(x: Value, axis: int = -1) -> Value:
     """The maximum over a static axis, which is kept with size 1. It passes NaN on."""
     if isinstance(axis, Value | float):
         raise mistake("mg.max reduces an axis; the larger of two values is mg.maximum")
-    return _reduce("max", x, axis)
+    return _reduce(Op.MAX, x, axis)
 
 
 def mean(x: Value, axis: int = -1) -> Value:
     """The mean over a static axis, which is kept with size 1."""
     x = Value(floating(x))
-    return apply("divide", sum(x, axis), x.shape[axis])
+    return apply(Op.DIVIDE, sum(x, axis), x.shape[axis])
 
 
 def concat(values: Sequence[Value], axis: int = -1) -> Value:
@@ -49,7 +50,7 @@ def concat(values: Sequence[Value], axis: int = -1) -> Value:
         raise mistake(f"cannot concat shapes {' and '.join(map(show_shape, shapes))}")
     length = builtins.sum(int(shape[place]) for shape in shapes)
     shape = builder.replace_axis(shapes[0], place, length)
-    return Value(elementwise.keep_bool(builder.add("concat", nodes, shape, dtype, place), given))
+    return Value(elementwise.keep_bool(builder.add(Op.CONCAT, nodes, shape, dtype, place), given))
 
 
 def stack(values: Sequence[Value], axis: int = -1) -> Value:
@@ -75,7 +76,7 @@ def arange(size: Size) -> Value:
     if not isinstance(size, Extent) and not (is_int(size) and size > 0):
         raise mistake(f"arange takes a dim or a positive int, not {size!r}")
     return Value(
-        builder.add("iota", (), (size if isinstance(size, int | Extent) else int(size),), i64)
+        builder.add(Op.IOTA, (), (size if isinstance(size, int | Extent) else int(size),), i64)
     )
 
 
@@ -92,12 +93,12 @@ def minimum(a: Operand, b: Operand) -> Any:
     """The smaller of two values, or of a dim and a size. It passes NaN on."""
     if isinstance(a, Extent) and isinstance(b, int | Extent):
         return least(a, b)
-    return apply("minimum", a, b)
+    return apply(Op.MINIMUM, a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
     """The larger of two values. It passes NaN on."""
-    return apply("maximum", a, b)
+    return apply(Op.MAXIMUM, a, b)
 
 
 def clip(x: Operand, low: "Operand | None", high: "Operand | None") -> Value:
@@ -108,52 +109,52 @@ def clip(x: Operand, low: "Operand | None", high: "Operand | None") -> Value:
 
 def abs(x: Operand) -> Value:
     """The magnitude."""
-    return apply("abs", x)
+    return apply(Op.ABS, x)
 
 
 def exp(x: Operand) -> Value:
     """e to the power x."""
-    return apply("exp", x)
+    return apply(Op.EXP, x)
 
 
 def log(x: Operand) -> Value:
     """The natural logarithm."""
-    return apply("log", x)
+    return apply(Op.LOG, x)
 
 
 def sqrt(x: Operand) -> Value:
     """The square root, correctly rounded."""
-    return apply("sqrt", x)
+    return apply(Op.SQRT, x)
 
 
 def rsqrt(x: Operand) -> Value:
     """1 / sqrt(x)."""
-    return apply("rsqrt", x)
+    return apply(Op.RSQRT, x)
 
 
 def tanh(x: Operand) -> Value:
     """The hyperbolic tangent."""
-    return apply("tanh", x)
+    return apply(Op.TANH, x)
 
 
 def sigmoid(x: Operand) -> Value:
     """1 / (1 + exp(-x))."""
-    return apply("sigmoid", x)
+    return apply(Op.SIGMOID, x)
 
 
 def silu(x: Operand) -> Value:
     """x * sigmoid(x)."""
-    return apply("silu", x)
+    return apply(Op.SILU, x)
 
 
 def gelu_erf(x: Operand) -> Value:
     """0.5 * x * (1 + erf(x / sqrt(2)))."""
-    return apply("gelu_erf", x)
+    return apply(Op.GELU_ERF, x)
 
 
 def gelu_tanh(x: Operand) -> Value:
     """0.5 * x * (1 + tanh(0.7978845608 * (x + 0.044715 * x**3)))."""
-    return apply("gelu_tanh", x)
+    return apply(Op.GELU_TANH, x)
 
 
 def require_at_most(size: Size, limit: Size, problem: str) -> None:

@@ -8,14 +8,16 @@ import attrs
 
 from mirgen.ir.dims import UNLIMITED, Extent, Size, resolve, show_shape, term_of
 from mirgen.ir.graph import GivenGroups, Grouping
+from mirgen.ir.layouts import (
+    TILED,
+)
 from mirgen.ir.locations import mistake
+from mirgen.ir.ops import Op
 from mirgen.ir.parameters import is_int
 from mirgen.ir.types import i64
 from mirgen.language import builder
 from mirgen.language import functions as fn
 from mirgen.language.values import Value, named, node_of
-
-_TILE_ROWS = 128
 
 
 class Groups:
@@ -101,7 +103,7 @@ class Groups:
             cut = fn.minimum(self._rows, self._max_rows)
             live = fn.where(usable, fn.maximum(fn.minimum(cut, capacity - offsets), 0), 0)
             inputs = [named(live, "rows")._node, offsets._node]
-            group = named(Value(builder.add("find_group", inputs, (capacity,), i64)), "group")
+            group = named(Value(builder.add(Op.FIND_GROUP, inputs, (capacity,), i64)), "group")
             member = group >= 0
             matrix = fn.where(member, indices[group], -1)
             starts = None if self._scale_offsets is None else self._scale_offsets._node
@@ -126,18 +128,18 @@ class Groups:
         count, capacity = self._rows.shape[0], grouping.group.shape[0]
         if self._scale_offsets is not None:
             starts = self._scale_offsets.to(i64)
-            size = (capacity + (_TILE_ROWS - 1) * count) // _TILE_ROWS * _TILE_ROWS
+            size = (capacity + (TILED.ROWS - 1) * count) // TILED.ROWS * TILED.ROWS
         else:
             builder.current().require(
                 UNLIMITED - 1 - self._max_rows, "the grouped layout needs max_rows or scale_offsets"
             )
-            pitch = (self._max_rows + (_TILE_ROWS - 1)) // _TILE_ROWS * _TILE_ROWS
+            pitch = (self._max_rows + (TILED.ROWS - 1)) // TILED.ROWS * TILED.ROWS
             starts, size = fn.arange(count) * pitch, count * pitch
         group, live = Value(grouping.group), Value(grouping.rows)[:, None]
         within = fn.arange(capacity) - Value(grouping.offsets)[group]
         rows = fn.where(Value(grouping.member), starts[group] + within, -1)
-        spare = live + fn.arange(_TILE_ROWS)
-        is_padding = spare < (live + (_TILE_ROWS - 1)) // _TILE_ROWS * _TILE_ROWS
+        spare = live + fn.arange(TILED.ROWS)
+        is_padding = spare < (live + (TILED.ROWS - 1)) // TILED.ROWS * TILED.ROWS
         padding = fn.where(is_padding, starts[:, None] + spare, -1)
         return ScalePlaces(size, named(rows, "scale_row"), padding)
 

@@ -6,6 +6,7 @@ from typing import Any
 from mirgen.ir.dims import Extent, Shape, Size, resolve, show_shape, static_size
 from mirgen.ir.graph import Node
 from mirgen.ir.locations import mistake
+from mirgen.ir.ops import Op
 from mirgen.ir.parameters import is_int
 from mirgen.language import builder
 from mirgen.language.elementwise import constant
@@ -56,7 +57,7 @@ def _ids(key: Any, size: Size) -> Node | None:
 def gather(table: Node, ids: Node, axis: int = 0) -> Node:
     check_ids(ids)
     shape = builder.replace_axis(table.shape, axis, *ids.shape)
-    return builder.add("gather", [table, ids], shape, table.dtype, axis)
+    return builder.add(Op.GATHER, [table, ids], shape, table.dtype, axis)
 
 
 def check_ids(ids: Node) -> None:

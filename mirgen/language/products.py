@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import attrs
 
+from mirgen.errors import either
 from mirgen.ir.dims import UNLIMITED, show_shape
+from mirgen.ir.formats import WEIGHT_FORMATS, Format
 from mirgen.ir.graph import Node, Product
+from mirgen.ir.layouts import (
+    GROUPED,
+    PACKED,
+)
 from mirgen.ir.locations import mistake
-from mirgen.ir.types import Format, bf16, f16, f32, mxfp4, mxfp8, nvfp4
+from mirgen.ir.ops import Op
+from mirgen.ir.types import bf16, f16, f32
 from mirgen.language import builder, storage
 from mirgen.language.groups import Groups
 from mirgen.language.quantization import Parts, Quantized, decode
@@ -42,7 +49,7 @@ def matmul(x: Value, weight: Value, groups: Groups | None = None) -> Value:
     rows, row_factor = _rows(x, groups)
     stored, format, factor = _weights(weight, rows)
     inputs = [rows, *stored, *([grouping.matrix] if grouping else [])]
-    product = Value(builder.add("product", inputs, shape, f32, Product(format, grouping)))
+    product = Value(builder.add(Op.PRODUCT, inputs, shape, f32, Product(format, grouping)))
     if factor is not None and factor.shape:
         # A dense weight whose rows may span several axes has a factor for each row.
         factor = factor if groups is None else factor[groups.index][:, None]
@@ -66,21 +73,21 @@ def _rows(x: Value, groups: Groups | None) -> tuple[Node, Value | None]:
     node = node_of(x)
     if node.dtype not in (bf16, f16):
         raise mistake(f"x is {node.dtype}, but matmul takes bf16 or f16; round it with .to")
-    gathers = node.op == "gather" and node.detail == 0 and len(node.inputs[1].shape) == 1
-    if (node.inputs[0] if gathers else node).op == "load":
+    gathers = node.op is Op.GATHER and node.axis == 0 and len(node.inputs[1].shape) == 1
+    if (node.inputs[0] if gathers else node).op is Op.LOAD:
         return node, factor
     return storage.keep_early(node, "rows"), factor
 
 
 def _with_row_scales(parts: Parts, groups: Groups | None) -> Parts:
-    if parts.arrangement == "packed":
+    if parts.arrangement is PACKED:
         raise mistake("only weights can be packed, not x")
     if parts.arrangement is None:
         return parts
     if groups is None:
         raise mistake("x has the grouped layout, which only a grouped product can read")
     places = groups._scale_places
-    buffer = parts.scales._node.detail
+    buffer = parts.scales._node.buffer
     if buffer.role == "input":
         buffer.shape = (places.size, buffer.shape[-1])
     scales = Value(builder.load(buffer))[places.rows][
@@ -95,24 +102,18 @@ def _weights(weight: Value, rows: Node) -> tuple[list[Node], Format | None, Valu
     if isinstance(weight, Quantized):
         parts = weight._parts
         format, factor = parts.format, parts.factor
-        if (
-            _geometry(format) not in map(_geometry, (nvfp4, mxfp4, mxfp8))
-            or parts.arrangement == "grouped"
-        ):
+        if not format.is_for_weights or parts.arrangement is GROUPED:
             shown = f"grouped {format}" if parts.arrangement else format
-            raise mistake(f"weights may be nvfp4, mxfp4 or mxfp8, but not {shown}")
+            known = either([*map(repr, WEIGHT_FORMATS)])
+            raise mistake(f"weights may be {known}, but not {shown}")
         stored = [parts.data._node, parts.scales._node]
     else:
         stored = [node_of(weight)]
         if stored[0].dtype is not rows.dtype:
-            name = stored[0].detail.name if stored[0].op == "load" else "the weight"
+            name = stored[0].buffer.name if stored[0].op is Op.LOAD else "the weight"
             raise mistake(
                 f"{name} is {stored[0].dtype}, but must be quantized or {rows.dtype}, as x is"
             )
-    if any(node.op != "load" for node in stored):
+    if any(node.op is not Op.LOAD for node in stored):
         raise mistake("the weight of a product must be a whole parameter; slice it in the call")
     return stored, format, factor
-
-
-def _geometry(format: Format) -> tuple[object, ...]:
-    return format.element, format.block, format.scale

@@ -9,10 +9,17 @@ from typing import Any
 import attrs
 
 from mirgen.ir.dims import Extent, Shape, ShownShape, show_shape
-from mirgen.ir.graph import Node, divides_exactly
+from mirgen.ir.formats import Format
+from mirgen.ir.graph import Node
+from mirgen.ir.layouts import (
+    GROUPED,
+    Layout,
+    layout_named,
+)
 from mirgen.ir.locations import mistake
-from mirgen.ir.parameters import either, is_number
-from mirgen.ir.types import Format, e4m3, e8m0, f32, u8
+from mirgen.ir.ops import Op
+from mirgen.ir.parameters import is_number
+from mirgen.ir.types import e4m3, e8m0, f32, u8
 from mirgen.language import builder, elementwise, indexing
 from mirgen.language import functions as fn
 from mirgen.language.groups import Groups, ScalePlaces
@@ -29,12 +36,12 @@ class Parts:
     # A scalar, or one factor for each entry of the first axis.
     factor: Value | None
     # None for an argument, which may come in any layout and reads as plain values when returned.
-    layout: str | None = None
+    layout: Layout | None = None
     bank: bool = False
     # What `.global_scale` gives where rows may belong to several matrices.
     sole_factor: Value | None = None
-    # "packed" or "grouped", for an argument that only a product can read.
-    arrangement: str | None = None
+    # The layout of an argument that only a product can read.
+    arrangement: Layout | None = None
     # Where the scales of a result in the grouped layout go.
     places: ScalePlaces | None = None
 
@@ -79,7 +86,7 @@ class Quantized(Value):
     @property
     def _readable(self) -> Parts:
         if arrangement := self._parts.arrangement:
-            name = self._parts.data._node.detail.name.removesuffix(".data")
+            name = self._parts.data._node.buffer.name.removesuffix(".data")
             raise mistake(f"{name} is {arrangement}, so only a matrix product can read it")
         return self._parts
 
@@ -107,7 +114,7 @@ class Quantized(Value):
 
     def store(self, value: Operand, at: Value | None = None) -> Value:
         data, scales = self.data._node, self.scales._node
-        if data.op != "load" or data.detail.role != "mutable":
+        if data.op is not Op.LOAD or data.buffer.role != "mutable":
             raise mistake("only a whole tensor declared with mutable=True has .store")
         if isinstance(value, Quantized):
             raise mistake("store the values themselves: the tensor quantizes them to its format")
@@ -119,7 +126,7 @@ class Quantized(Value):
         parts = _encode(x, self._parts.format, factor)
         if factor is not None and self._parts.factor is not None:
             _mark_global_scale(self._parts.factor)
-        stored = [(data.detail, parts.data._node), (scales.detail, parts.scales._node)]
+        stored = [(data.buffer, parts.data._node), (scales.buffer, parts.scales._node)]
         write(stored, at, (parts.format, self.shape[-1]))
         return decode(parts)
 
@@ -150,13 +157,13 @@ def quantize(
     if factor is not None:
         _mark_global_scale(factor)
     parts = _encode(x, recipe, factor)
-    return Quantized(attrs.evolve(parts, format=format, layout=layout, bank=bank))
+    return Quantized(attrs.evolve(parts, format=format, layout=layout_named(layout), bank=bank))
 
 
 def _quantize_grouped(
     x: Value, format: Format, recipe: Format, factors: Any, layout: str, groups: Groups
 ) -> Value:
-    if layout != "grouped" or layout not in format.layouts or not isinstance(groups, Groups):
+    if layout != GROUPED.name or layout not in format.layouts or not isinstance(groups, Groups):
         raise mistake(
             'groups is an mg.Groups, and goes with layout="grouped" and byte-sized scales'
         )
@@ -167,7 +174,7 @@ def _quantize_grouped(
     groups._bind(x.shape[0], factors.shape[0] if per_matrix else None)
     parts = _encode(x, recipe, factors[groups.index] if per_matrix else None)
     places = groups._scale_places
-    return Quantized(attrs.evolve(parts, format=format, factor=None, layout=layout, places=places))
+    return Quantized(attrs.evolve(parts, format=format, factor=None, layout=GROUPED, places=places))
 
 
 def without_global_scale(x: Value, why: str) -> Value:
@@ -175,9 +182,9 @@ def without_global_scale(x: Value, why: str) -> Value:
     if not isinstance(x, Quantized) or x._parts.factor is None:
         return x
     node = x._parts.factor._node
-    if node.op != "load" or node.detail.role != "input":
+    if node.op is not Op.LOAD or node.buffer.role != "input":
         raise mistake(f"this value carries a global scale, but {why}")
-    node.detail.refusal = str(why)
+    node.buffer.refusal = str(why)
     return Quantized(attrs.evolve(x._parts, factor=None, sole_factor=None))
 
 
@@ -196,14 +203,14 @@ def assemble(
         raise mistake("assemble takes a format, then its data as rows of u8")
     shape = Parts(format, data, scales, None).shape
     check_format(format, shape)
-    expected = builder.replace_axis(shape, -1, format.scale_columns(int(shape[-1])))
+    expected = format.part_shapes((*shape[:-1], int(shape[-1])))["scales"]
     if scales.shape != expected or scales.dtype is not format.scale_storage:
         raise mistake(
             f"the scales must be {format.scale_storage} {show_shape(expected)}, "
             f"not {scales.dtype} {show_shape(scales.shape)}"
         )
     factor = _checked_factor(format, global_scale, shape, layout, bank)
-    return Quantized(Parts(format, data, scales, factor, layout, bank))
+    return Quantized(Parts(format, data, scales, factor, layout_named(layout), bank))
 
 
 def check_format(format: object, shape: Shape) -> None:
@@ -221,11 +228,10 @@ def check_format(format: object, shape: Shape) -> None:
 def _checked_factor(
     format: Format, global_scale: Operand | None, shape: Shape, layout: str, bank: bool
 ) -> Value | None:
-    if layout == "grouped":
+    if layout == GROUPED.name:
         raise mistake("the grouped layout needs groups=")
-    if layout not in format.layouts:
-        layouts = either([*map(repr, format.layouts)])
-        raise mistake(f"the layout of {format} is {layouts}, not {layout!r}")
+    if problem := format.layout_problem(layout):
+        raise mistake(problem)
     if bank and len(shape) < 3:
         raise mistake(f"a bank needs matrices, rows and columns, not {show_shape(shape)}")
     if (global_scale is not None) != format.global_scale:
@@ -233,7 +239,7 @@ def _checked_factor(
         raise mistake(f"{format} {need} global_scale")
     if global_scale is None:
         return None
-    if is_number(global_scale) and not 0 < node_of(global_scale).detail < math.inf:
+    if is_number(global_scale) and not 0 < node_of(global_scale).value < math.inf:
         raise mistake(f"global_scale must be finite and positive, not {global_scale}")
     node = elementwise.cast(floating(global_scale), f32)
     wanted = shape[:1] if bank else ()
@@ -246,8 +252,8 @@ def _checked_factor(
 
 
 def _mark_global_scale(factor: Value) -> None:
-    if factor._node.op == "load":
-        factor._node.detail.is_global_scale = True
+    if factor._node.op is Op.LOAD:
+        factor._node.buffer.is_global_scale = True
 
 
 def _against(leading: Value, shape: Shape) -> Value:
@@ -264,13 +270,13 @@ def _per_element(per_block: Value, shape: Shape) -> Node:
 def _scale_value(scales: Value, format: Format) -> Value:
     if format.scale is f32:
         return scales
-    node = scales._node
-    return Value(builder.add(f"{format.scale}_value", [node], node.shape, f32))
+    node, op = scales._node, Op.E4M3_VALUE if format.scale is e4m3 else Op.E8M0_VALUE
+    return Value(builder.add(op, [node], node.shape, f32))
 
 
 def decode(parts: Parts) -> Value:
     shape = parts.shape
-    codes = Value(builder.add("decode", [parts.data._node], shape, f32, parts.format.element))
+    codes = Value(builder.add(Op.DECODE, [parts.data._node], shape, f32, parts.format.element))
     scale = named(_scale_value(parts.scales, parts.format), "scale")
     values = codes * Value(_per_element(scale, shape))
     return values if parts.factor is None else values * _against(parts.factor, shape)
@@ -286,11 +292,11 @@ def _encode(x: Value, format: Format, factor: Value | None) -> Parts:
         named(g, "checked_global_scale")
     scales = named(_scales(amax, format, g), "scale")
     divisor = scales
-    if not divides_exactly(format):
+    if not format.divides_exactly:
         divisor = _scale_value(scales, format)
         divisor = named(divisor if g is None else divisor * g, "divisor")
     inputs = [x._node, _per_element(divisor, x.shape), _per_element(amax, x.shape)]
-    data = builder.add("encode", inputs, (*leading, length // format.per_byte), u8, format)
+    data = builder.add(Op.ENCODE, inputs, (*leading, length // format.per_byte), u8, format)
     return Parts(format, named(Value(data), "codes"), scales, factor)
 
 
@@ -298,11 +304,12 @@ def _scales(amax: Value, format: Format, g: Value | None) -> Value:
     """Each block's scale as it is stored."""
     if format.scale is e8m0:
         ratio = amax if g is None else amax / g
-        return Value(elementwise.combine(f"e8m0_{format.rule}", [ratio._node], u8, format.element))
+        op = Op.E8M0_RCEIL if format.rule == "rceil" else Op.E8M0_FLOOR
+        return Value(elementwise.combine(op, [ratio._node], u8, format.element))
     top = format.element.largest if g is None else format.element.largest * g
     if format.scale is e4m3:
         # A zero block gets 1, unless the global scale is NaN.
         ratio = named(amax / top, "ratio")
         scale = fn.maximum(ratio, named(fn.where(amax == 0, 1.0, _SMALLEST_E4M3), "least_scale"))
-        return Value(elementwise.combine("e4m3_code", [scale._node], u8))
+        return Value(elementwise.combine(Op.E4M3_CODE, [scale._node], u8))
     return fn.where(amax < math.inf, fn.maximum(amax, format.min_amax), math.nan) / top

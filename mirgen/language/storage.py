@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
+
 from mirgen.ir.declaration import Settings
 from mirgen.ir.dims import Shape, resolve, show_shape, static_size, term_of
+from mirgen.ir.formats import Format
 from mirgen.ir.graph import (
-    Addressing,
     Buffer,
     Node,
     QuantizedBuffers,
@@ -17,10 +19,21 @@ from mirgen.ir.graph import (
     Store,
     reachable,
 )
+from mirgen.ir.layouts import (
+    ANY_SCALES,
+    FACTOR,
+    GROUPED,
+    IDS,
+    LINEAR,
+    PACKED,
+    TILED,
+    Layout,
+)
 from mirgen.ir.locations import mistake
 from mirgen.ir.names import check_name
+from mirgen.ir.ops import Op
 from mirgen.ir.parameters import Tensor
-from mirgen.ir.types import DType, Format, comparison, f32, u8
+from mirgen.ir.types import DType, comparison, f32, u8
 from mirgen.language import builder, elementwise
 from mirgen.language.functions import concat
 from mirgen.language.quantization import Parts, Quantized, check_format
@@ -29,21 +42,15 @@ from mirgen.language.values import Value, node_of
 
 # A named tuple has these already.
 _TUPLE_METHODS = frozenset({"count", "index"})
-_ARRANGED: dict[str | None, tuple[Addressing, Addressing]] = {
-    None: ("dense", "scales"),
-    "packed": ("packed", "packed"),
-    "grouped": ("dense", "tiled"),
-}
-_ADDRESSING: dict[str, Addressing] = {"linear": "dense", "column": "scales", "tiled": "tiled"}
 
 
 def new_buffer(
-    name: str, dtype: DType, shape: Shape, role: Role, addressing: Addressing = "dense"
+    name: str, dtype: DType, shape: Shape, role: Role, layout: Layout = LINEAR
 ) -> Buffer:
     buffers = builder.current().buffers
     taken = {buffer.name for buffer in buffers}
     names = (name if count == 1 else f"{name}{count}" for count in range(1, len(taken) + 2))
-    buffer = Buffer(next(one for one in names if one not in taken), dtype, shape, role, addressing)
+    buffer = Buffer(next(one for one in names if one not in taken), dtype, shape, role, layout)
     buffers.append(buffer)
     return buffer
 
@@ -67,22 +74,26 @@ def argument(name: str, tensor: Tensor, settings: Settings, spanning: frozenset[
 
     if isinstance(type, DType):
         is_factor = tensor.is_factor(settings, type)
-        addressing = "ids" if tensor.holds_ids else "factor" if is_factor else "dense"
-        return part("", type, shape, role, addressing)
+        return part(
+            "", type, shape, role, IDS if tensor.holds_ids else FACTOR if is_factor else LINEAR
+        )
     type, arrangement = type._plain, type._arrangement
     check_format(type, shape)
-    leading, length = shape[:-1], int(shape[-1])
-    ways: tuple[Addressing, Addressing] = _ARRANGED[arrangement]
-    data = part(".data", u8, (*leading, length // type.per_byte), role, ways[0])
-    scales = part(
-        ".scales", type.scale_storage, (*leading, type.scale_columns(length)), role, ways[1]
+    shapes = type.part_shapes((*shape[:-1], int(shape[-1])))
+    layouts = {
+        "data": PACKED if arrangement is PACKED else LINEAR,
+        "scales": arrangement or ANY_SCALES,
+    }
+    data, scales = (
+        part(f".{key}", type.parts[key].storage, own, role, layouts[key])
+        for key, own in shapes.items()
     )
     factor = sole = None
     if type.global_scale:
         several = spans or len(shape) > 2
-        factor = part(".global_scale", f32, shape[:1] if several else (), "input", "factor")
+        factor = part(".global_scale", f32, shape[:1] if several else (), "input", FACTOR)
         if spans and len(shape) == 2:
-            sole = part(".sole_global_scale", f32, (), "input", "factor")
+            sole = part(".sole_global_scale", f32, (), "input", FACTOR)
     return Quantized(Parts(type, data, scales, factor, sole_factor=sole, arrangement=arrangement))
 
 
@@ -108,28 +119,28 @@ def keep(value: Value, name: str, role: Role) -> Result:
     if not isinstance(value, Quantized) or value._parts.layout is None:
         return _keep_node(node_of(value), name, role)
     parts = value._parts
-    layout = str(parts.layout)
-    quantized = (parts.format, value.shape[-1])
-    data = _keep_node(parts.data._node, f"{name}.data", role, "dense", quantized)
-    if parts.layout == "grouped":
-        scales = _keep_grouped_scales(parts, f"{name}.scales", role, quantized)
-        return QuantizedBuffers(parts.format, layout, False, data, scales, None)
-    scales = _keep_node(parts.scales._node, f"{name}.scales", role, _ADDRESSING[layout], quantized)
-    scales.bank = parts.bank
-    factor = None
+    layout, quantized = value._parts.layout, (parts.format, value.shape[-1])
+    kept = {"data": _keep_node(parts.data._node, f"{name}.data", role, LINEAR, quantized)}
+    if layout is GROUPED:
+        kept["scales"] = _keep_grouped_scales(parts, f"{name}.scales", role, quantized)
+        return QuantizedBuffers(parts.format, layout, False, kept)
+    kept["scales"] = _keep_node(parts.scales._node, f"{name}.scales", role, layout, quantized)
+    kept["scales"].bank = parts.bank
     if parts.factor is not None:
         node = parts.factor._node
         # The caller's own global scale is passed on, with no copy.
-        passes = node.op == "load" and node.detail.role == "input" and "." not in node.detail.name
-        factor = node.detail if passes else _keep_node(node, f"{name}.global_scale", role)
-    return QuantizedBuffers(parts.format, layout, parts.bank, data, scales, factor)
+        passes = node.op is Op.LOAD and node.buffer.role == "input" and "." not in node.buffer.name
+        kept["global_scale"] = (
+            node.buffer if passes else _keep_node(node, f"{name}.global_scale", role)
+        )
+    return QuantizedBuffers(parts.format, layout, parts.bank, kept)
 
 
 def keep_early(node: Node, name: str) -> Node:
     """Has `node` stored by a launch of its own, ahead of the pending one, and loads it again."""
     state = builder.current()
     made = {store.buffer for store in state.early_stores}
-    if any(one.op == "load" and one.detail in made for one in reachable([node])):
+    if any(one.op is Op.LOAD and one.buffer in made for one in reachable([node])):
         state.flush_early(state.callers[-1])
     buffer = new_buffer(name, node.dtype, node.shape, "temporary")
     # A product never stores what it makes of rows in no group.
@@ -153,14 +164,14 @@ def _keep_grouped_scales(
     """The buffer has whole tiles of columns, so that the stores write all of their padding."""
     places, scales = parts.places, parts.scales._node
     if places is None:
-        return _keep_node(scales, name, role, "tiled")
-    spare = -int(scales.shape[-1]) % 4
+        return _keep_node(scales, name, role, GROUPED)
+    spare = -int(scales.shape[-1]) % TILED.COLUMNS
     zero = elementwise.cast(elementwise.constant(0), u8)
     if spare:
         scales = concat(
             [parts.scales, Value(builder.broadcast(zero, (scales.shape[0], spare)))]
         )._node
-    buffer = new_buffer(name, u8, (places.size, scales.shape[-1]), role, "tiled")
+    buffer = new_buffer(name, u8, (places.size, scales.shape[-1]), role, GROUPED)
     buffer.partial = buffer.zeroed = True
     zeros = builder.broadcast(zero, (*places.padding.shape, scales.shape[-1]))
     builder.current().stores += [
@@ -174,17 +185,17 @@ def _keep_node(
     node: Node,
     name: str,
     role: Role,
-    addressing: Addressing = "dense",
+    layout: Layout = LINEAR,
     quantized: tuple[Format, int] | None = None,
 ) -> Buffer:
-    held = node.detail if node.op == "load" else None
-    if held is not None and held.role == "temporary" and held.addressing == addressing:
+    held = node.buffer if node.op is Op.LOAD else None
+    if held is not None and held.role == "temporary" and held.layout is layout:
         if role == "output":
             # The step that made it writes the output itself.
             held.name, held.role = name, role
-        return held  # type: ignore[no-any-return]
+        return held
     node = _storable(node)
-    buffer = new_buffer(name, node.dtype, node.shape, role, addressing)
+    buffer = new_buffer(name, node.dtype, node.shape, role, layout)
     buffer.truth = node.truth
     builder.current().stores.append(Store(buffer, node, quantized=quantized))
     return buffer
@@ -198,13 +209,12 @@ def read(result: Result) -> Value:
     """The value that `keep` stored, for a later launch."""
     if isinstance(result, Buffer):
         return Value(builder.load(result))
-    factor = None if result.global_scale is None else read(result.global_scale)
-    data, scales = read(result.data), read(result.scales)
-    arrangement = "grouped" if result.layout == "grouped" else None
-    parts = Parts(
-        result.format, data, scales, factor, result.layout, result.bank, None, arrangement
+    own = {name: read(buffer) for name, buffer in result.parts.items()}
+    parts = Parts(result.format, own["data"], own["scales"], own.get("global_scale"))
+    arrangement = result.layout if result.layout.is_for_products else None
+    return Quantized(
+        attrs.evolve(parts, layout=result.layout, bank=result.bank, arrangement=arrangement)
     )
-    return Quantized(parts)
 
 
 def buffers_behind(value: Value) -> dict[str, Buffer] | None:
@@ -215,11 +225,15 @@ def buffers_behind(value: Value) -> dict[str, Buffer] | None:
         nodes = {".data": parts.data._node, ".scales": parts.scales._node}
         if parts.factor is not None:
             nodes[".global_scale"] = parts.factor._node
-    elif value._node.op != "load" or value._node.detail.addressing not in ("scales", "tiled"):
+    elif value._node.op is not Op.LOAD or not _is_rearranged(value._node.buffer.layout):
         nodes = {"": value._node}
-    if not nodes or any(node.op != "load" for node in nodes.values()):
+    if not nodes or any(node.op is not Op.LOAD for node in nodes.values()):
         return None
-    return {suffix: node.detail for suffix, node in nodes.items()}
+    return {suffix: node.buffer for suffix, node in nodes.items()}
+
+
+def _is_rearranged(layout: Layout) -> bool:
+    return layout.is_described or layout.is_tiled
 
 
 def holds_one_element(shape: Shape) -> bool:

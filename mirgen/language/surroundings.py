@@ -17,7 +17,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from mirgen.ir.declaration import Declaration, Settings
-from mirgen.ir.types import DType, Format
+from mirgen.ir.formats import Format
+from mirgen.ir.types import DType
 
 # How far into containers and objects, and how many of their entries, a change is looked for.
 _DEPTH, _ENTRIES = 3, 256

@@ -8,12 +8,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any
 
+import attrs
+
 from mirgen.errors import MirgenError
 from mirgen.ir import dims, locations
 from mirgen.ir.declaration import Declaration, Settings, is_present
 from mirgen.ir.dims import Dim, Extent, Size
 from mirgen.ir.graph import Buffer, Node, Program, TemplateLaunch
 from mirgen.ir.locations import mistake
+from mirgen.ir.ops import Op
 from mirgen.ir.parameters import Choice, Scalar, Tensor, is_number
 from mirgen.ir.shapes import settle
 from mirgen.ir.types import boolean, f32
@@ -88,7 +91,7 @@ def _argument(
 ) -> Any:
     parameter = declaration.parameters[name]
     if isinstance(parameter, Scalar):
-        return Value(builder.add("scalar", (), (), parameter.type, name))
+        return Value(builder.add(Op.SCALAR, (), (), parameter.type, name))
     if isinstance(parameter, Dim):
         return sizes.get(name)
     if isinstance(parameter, Choice) or not is_present(settings[name]):
@@ -171,12 +174,11 @@ def _bind(
             if not tensor.axes(settings) and storage.holds_one_element(arguments[name].shape):
                 arguments[name] = arguments[name].reshape(())
             shapes[name] = arguments[name].shape
-    named = {
-        name: dims.resolve(given[name]) for name in declaration.dims if given.get(name) is not None
-    }
+    named = {name: dims.resolve(size) for name, size in declaration.named_sizes(given).items()}
+    rules = attrs.evolve(declaration.shape_rules(settings), spanning=frozenset())
     # The callee's dims are declared ones, which the caller's scope knows nothing of.
     with _setting(dims.scope, None):
-        sizes = settle(declaration, settings, shapes, named, spanning=False).sizes
+        sizes = settle(rules, shapes, named).sizes
     for name, size in sizes.items():
         if (most := declaration.dims[name].max) is not None:
             builder.current().require(most - size, f"{name} must be at most {most}")
@@ -213,8 +215,8 @@ def _launch_template(
         parameter = declaration.parameters[name]
         if isinstance(parameter, Scalar):
             values[name] = value._node
-            source = value._node.inputs[0] if value._node.op == "cast" else value._node
-            if source.op not in ("constant", "scalar", "size"):
+            source = value._node.inputs[0] if value._node.op is Op.CAST else value._node
+            if source.op not in (Op.CONSTANT, Op.SCALAR, Op.SIZE):
                 raise mistake(f"{declaration.name}: {name} must be a number, a dim or a Scalar")
         elif isinstance(parameter, Tensor) and isinstance(value, Value):
             held = storage.buffers_behind(value)

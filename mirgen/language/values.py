@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from mirgen.ir.dims import Extent, ShownShape, show_shape
+from mirgen.ir.formats import Format
 from mirgen.ir.graph import Buffer, Node, Store
 from mirgen.ir.locations import mistake
+from mirgen.ir.ops import Op
 from mirgen.ir.parameters import is_int
-from mirgen.ir.types import DType, Format, boolean, f32, i64
+from mirgen.ir.types import DType, boolean, f32, i64
 from mirgen.language import builder, elementwise, indexing
 
 Operand: TypeAlias = "Value | float | Extent"
@@ -33,7 +35,7 @@ def node_of(operand: object) -> Node:
     return operand._node if isinstance(operand, Value) else elementwise.constant(operand)
 
 
-def apply(op: str, *operands: Operand) -> Value:
+def apply(op: Op, *operands: Operand) -> Value:
     def node(place: int, operand: Any) -> Node:
         if len(operands) == 2 and is_int(operand) and 2**63 <= operand < 2**64:
             return elementwise.unsigned_operand(op, int(operand), node_of(operands[1 - place]))
@@ -42,7 +44,7 @@ def apply(op: str, *operands: Operand) -> Value:
     return Value(elementwise.apply(op, *map(node, (0, 1), operands)))
 
 
-def _binary(op: str, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+def _binary(op: Op, swapped: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         return apply(op, other, self) if swapped else apply(op, self, other)
 
@@ -62,8 +64,8 @@ class Value:
     def _node(self) -> Node:
         node = self._own_node
         # In a pipeline, a tensor that an earlier step changed reads as changed.
-        if node.op == "load" and not builder.current().is_current(node):
-            node = self._own_node = builder.load(node.detail)
+        if node.op is Op.LOAD and not builder.current().is_current(node):
+            node = self._own_node = builder.load(node.buffer)
         return node
 
     @property
@@ -107,10 +109,10 @@ class Value:
     def store(self, value: Operand, at: Value | None = None) -> Value:
         """Writes to a mutable tensor, whole or at the ids `at`, and returns the rounded value."""
         node = self._node
-        if node.op != "load" or node.detail.role != "mutable":
+        if node.op is not Op.LOAD or node.buffer.role != "mutable":
             raise mistake("only a whole tensor declared with mutable=True has .store")
         rounded = elementwise.cast(node_of(value), node.dtype)
-        write([(node.detail, rounded)], at)
+        write([(node.buffer, rounded)], at)
         return Value(rounded)
 
     def __getitem__(self, key: Any) -> Value:
@@ -118,39 +120,39 @@ class Value:
         nodes = tuple(one._node if isinstance(one, Value) else one for one in keys)
         return Value(indexing.subscript(self._node, nodes))
 
-    __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
-    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swapped=True)
-    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", swapped=True)
-    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swapped=True)
-    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", swapped=True)
-    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", swapped=True)
-    __and__, __rand__ = _binary("and"), _binary("and", swapped=True)
-    __or__, __ror__ = _binary("or"), _binary("or", swapped=True)
-    __xor__, __rxor__ = _binary("xor"), _binary("xor", swapped=True)
-    __lshift__, __rlshift__ = _binary("shift_left"), _binary("shift_left", swapped=True)
-    __rshift__, __rrshift__ = _binary("shift_right"), _binary("shift_right", swapped=True)
-    __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
-    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
+    __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, swapped=True)
+    __sub__, __rsub__ = _binary(Op.SUBTRACT), _binary(Op.SUBTRACT, swapped=True)
+    __mul__, __rmul__ = _binary(Op.MULTIPLY), _binary(Op.MULTIPLY, swapped=True)
+    __truediv__, __rtruediv__ = _binary(Op.DIVIDE), _binary(Op.DIVIDE, swapped=True)
+    __floordiv__, __rfloordiv__ = _binary(Op.FLOOR_DIVIDE), _binary(Op.FLOOR_DIVIDE, swapped=True)
+    __mod__, __rmod__ = _binary(Op.REMAINDER), _binary(Op.REMAINDER, swapped=True)
+    __and__, __rand__ = _binary(Op.AND), _binary(Op.AND, swapped=True)
+    __or__, __ror__ = _binary(Op.OR), _binary(Op.OR, swapped=True)
+    __xor__, __rxor__ = _binary(Op.XOR), _binary(Op.XOR, swapped=True)
+    __lshift__, __rlshift__ = _binary(Op.SHIFT_LEFT), _binary(Op.SHIFT_LEFT, swapped=True)
+    __rshift__, __rrshift__ = _binary(Op.SHIFT_RIGHT), _binary(Op.SHIFT_RIGHT, swapped=True)
+    __lt__, __gt__ = _binary(Op.LESS), _binary(Op.LESS, swapped=True)
+    __le__, __ge__ = _binary(Op.LESS_EQUAL), _binary(Op.LESS_EQUAL, swapped=True)
 
     def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
-        return apply("equal", self, other)
+        return apply(Op.EQUAL, self, other)
 
     def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
-        return apply("not_equal", self, other)
+        return apply(Op.NOT_EQUAL, self, other)
 
     __hash__ = None  # type: ignore[assignment]
 
     def __neg__(self) -> Value:
-        return apply("negate", self)
+        return apply(Op.NEGATE, self)
 
     def __pos__(self) -> Value:
         return Value(self._node)
 
     def __abs__(self) -> Value:
-        return apply("abs", self)
+        return apply(Op.ABS, self)
 
     def __invert__(self) -> Value:
-        return apply("invert", self)
+        return apply(Op.INVERT, self)
 
     def __pow__(self, power: int) -> Value:
         if not is_int(power) or not 1 <= power <= 16:

@@ -4,8 +4,11 @@ from typing import Any
 
 import attrs
 
-from mirgen.errors import MirgenError
-from mirgen.ir.types import mxfp4, mxfp8, nvfp4
+from mirgen.errors import MirgenError, either
+from mirgen.ir.formats import WEIGHT_FORMATS
+from mirgen.ir.layouts import (
+    GROUPED,
+)
 from mirgen.runtime.arrays import adopt, device_name, library_of
 from mirgen.runtime.quantized import QuantizedTensor
 
@@ -21,7 +24,7 @@ class Facts:
 
 def _facts(name: str, value: Any) -> Facts:
     if isinstance(value, QuantizedTensor):
-        known = value.format in (nvfp4, mxfp4, mxfp8) and value.layout != "grouped"
+        known = value.format in WEIGHT_FORMATS and value._layout is not GROUPED
         type_name = value.format.name if known else f"{value.layout} {value.format}"
         return attrs.evolve(_facts(name, value.data), shape=value.shape, type=type_name)
     value = adopt(value)
@@ -34,8 +37,9 @@ def _facts(name: str, value: Any) -> Facts:
 
 def check_weight(name: str, weight: Any, axes: tuple[str, ...]) -> Facts:
     facts = _facts(name, weight)
-    if facts.type not in ("bf16", "f16", "nvfp4", "mxfp4", "mxfp8"):
-        raise MirgenError(f"{name} is {facts.type}, but must be bf16, f16, nvfp4, mxfp4 or mxfp8")
+    known = ["bf16", "f16", *map(repr, WEIGHT_FORMATS)]
+    if facts.type not in known:
+        raise MirgenError(f"{name} is {facts.type}, but must be {either(known)}")
     if len(facts.shape) != len(axes) or 0 in facts.shape:
         raise MirgenError(f"{name} has shape {facts.shape}, but must be [{', '.join(axes)}]")
     return facts

@@ -86,7 +86,7 @@ class MoE:
         assert library is not None
         device = library.view(array).device
         with library.allocating(device, None):
-            row = library.allocator((columns,), dtype, device)()
+            row = library.empty((columns,), dtype, device)
             return library.restride(row, (rows, columns), (0, 1))
 
 

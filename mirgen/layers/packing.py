@@ -8,7 +8,12 @@ import numpy as np
 from mirgen import ops
 from mirgen.backends.cuda.driver import gpu
 from mirgen.errors import MirgenError
-from mirgen.ir.types import mxfp4, nvfp4
+from mirgen.ir.layouts import (
+    COLUMN,
+    GROUPED,
+    LINEAR,
+    PACKED,
+)
 from mirgen.runtime.arrays import Library, adopt, library_of
 from mirgen.runtime.quantized import QuantizedTensor
 from mirgen.runtime.views import CPU
@@ -40,16 +45,16 @@ def _pack(weight: Any) -> Any:
         array = adopt(weight)
         return array if _is_aligned(array) else _copy(array)
     _check_shape(weight.shape)
-    if weight.layout == "packed":
+    if weight._layout is PACKED:
         return weight
     format, layout, scales = weight.format, weight.layout, weight.scales
-    if format not in (nvfp4, mxfp4) or layout == "grouped":
+    if not format.packs or weight._layout is GROUPED:
         return weight if _is_aligned(weight.data) else _copy_whole(weight)
     data = weight.data if _is_aligned(weight.data) else _copy(weight.data)
     is_bank = len(weight.shape) == 3
     parts = (data, scales) if is_bank else (data[None], scales[None])
     data, scales, *inexact = _pack_bank(QuantizedTensor(format, *parts, None, layout))
-    if format == mxfp4 and _any(*inexact):
+    if inexact and _any(*inexact):
         return _copy_whole(weight)
     data, scales = (part if is_bank else part[0] for part in (data, scales))
     return weight._packed(data, scales, _copy(weight.global_scale))
@@ -57,8 +62,8 @@ def _pack(weight: Any) -> Any:
 
 def _copy_whole(weight: QuantizedTensor[Any]) -> QuantizedTensor[Any]:
     # A copy of column scales has its rows in order.
-    layout = "linear" if weight.layout == "column" else weight.layout
-    data, scales, factor = map(_copy, (weight.data, weight.scales, weight.global_scale))
+    layout = LINEAR.name if weight._layout is COLUMN else weight.layout
+    data, scales, factor = map(_copy, weight._parts)
     return QuantizedTensor(weight.format, data, scales, factor, layout)
 
 
@@ -69,7 +74,7 @@ def _copy(array: Any) -> Any:
 def _pack_bank(bank: QuantizedTensor[Any]) -> list[Any]:
     """The reference takes fifty times its input in memory, so NumPy banks go in batches."""
     step = max(1, _BATCH_BYTES // max(1, math.prod(bank.data.shape[1:])))
-    if not isinstance(bank.data, np.ndarray) or bank.layout != "linear" or len(bank) <= step:
+    if not isinstance(bank.data, np.ndarray) or bank._layout is not LINEAR or len(bank) <= step:
         return list(ops.pack_fp4(bank))
     batches = [ops.pack_fp4(bank[start : start + step]) for start in range(0, len(bank), step)]
     return [np.concat(parts) for parts in zip(*batches, strict=True)]

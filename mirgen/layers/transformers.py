@@ -5,6 +5,8 @@ from collections.abc import Collection
 from typing import Any, NoReturn, TypeVar
 
 import mirgen as mg
+from mirgen.errors import either
+from mirgen.ir.formats import WEIGHT_FORMATS
 from mirgen.layers.pytorch.leftovers import Leftovers, own_matrices
 
 try:
@@ -36,8 +38,9 @@ def convert(
     root: Any = model
     if not isinstance(root, torch.nn.Module):
         raise mg.MirgenError(f"convert takes a transformers model, not {type(model).__name__}")
-    if format not in (None, mg.nvfp4, mg.mxfp4, mg.mxfp8):
-        raise mg.MirgenError(f"convert: format must be mg.nvfp4, mxfp4 or mxfp8, not {format!r}")
+    if format not in (None, *WEIGHT_FORMATS):
+        known = either([*map(repr, WEIGHT_FORMATS)])
+        raise mg.MirgenError(f"convert: format must be mg.{known}, not {format!r}")
     left = Leftovers(root)
     chosen = _choose(root, [skip] if isinstance(skip, str) else skip, left)
     root.requires_grad_(False)

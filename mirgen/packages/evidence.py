@@ -18,6 +18,10 @@ from mirgen.compiler.rows.schedule import row_length
 from mirgen.compiler.template_kernel import authors_lines, is_stock, write_template_kernel
 from mirgen.files import STOCK_SPECS
 from mirgen.ir.graph import Node, Program, RowLaunch, TemplateLaunch, reachable
+from mirgen.ir.layouts import (
+    PACKED,
+)
+from mirgen.ir.ops import Op
 from mirgen.ir.types import i64
 from mirgen.plan.kernels import Kernel, Plan
 
@@ -25,12 +29,12 @@ _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.\d+(?:e[-+]\d+)?f|\d+LL)\b")
 # What the generator writes of its own accord: a product's gains, and the bounds of an index.
 _OWN_NUMBERS = frozenset({"32.0f", "128.0f", "65536.0f", "0LL", "1LL"})
 _FUNCTIONS = {
-    "exp": "exp_approx",
-    "log": "logf",
-    "sqrt": "sqrtf",
-    "rsqrt": "rsqrt_approx",
-    "tanh": "tanh_approx",
-    **{name: name for name in ("sigmoid", "silu", "gelu_erf", "gelu_tanh")},
+    Op.EXP: "exp_approx",
+    Op.LOG: "logf",
+    Op.SQRT: "sqrtf",
+    Op.RSQRT: "rsqrt_approx",
+    Op.TANH: "tanh_approx",
+    **{op: op.value for op in (Op.SIGMOID, Op.SILU, Op.GELU_ERF, Op.GELU_TANH)},
 }
 # A line of the spec. The generator's own comments are sentences.
 _QUOTE = re.compile(r"^ +// (return .*[^.\n]|[\w, ]+ [-+*/|&^]?= .*[^.\n])$", re.MULTILINE)
@@ -54,9 +58,10 @@ def _arrays(program: Program, plan: Plan) -> Iterator[str]:
     buffers = {one.name: one for one in program.buffers if one.role != "temporary"}
     temporaries = {one.name for one in plan.temporaries}
     named = set()
+    titles = [*map(comment, program.declaration.identity(program.settings).labels)]
     for kernel in plan.kernels:
         title = kernel.source.partition("\n")[0].removeprefix("// ")
-        if title.startswith(f"{program.declaration.name}(") and title != comment(program.label):
+        if title.startswith(f"{program.declaration.name}(") and title not in titles:
             yield f"they are of {title}"
         opening = "struct Arguments {" if kernel.bundled else f" {kernel.entry}("
         declared = re.split("[;,]", kernel.source.partition(opening)[2])
@@ -101,9 +106,9 @@ def _is_of_template(kernel: Kernel, program: Program, launch: TemplateLaunch) ->
 
 def _weights(nodes: Sequence[Node], code: str) -> Iterator[str]:
     wanted = {
-        (str(node.inputs[1].detail.addressing == "packed").lower(), str(node.inputs[0].shape[1]))
+        (str(node.inputs[1].buffer.layout is PACKED).lower(), str(node.inputs[0].shape[1]))
         for node in nodes
-        if node.op == "product"
+        if node.op is Op.PRODUCT
     }
     if wanted != set(re.findall(r"(true|false)>;\s+static constexpr int K = (\d+)", code)):
         yield "they multiply other weights"
@@ -111,19 +116,19 @@ def _weights(nodes: Sequence[Node], code: str) -> Iterator[str]:
 
 def _arithmetic(nodes: Sequence[Node], code: str) -> Iterator[str]:
     ops = {node.op for node in nodes}
-    texts = [literal(node.detail, node.dtype) for node in nodes if node.op == "constant"]
+    texts = [literal(node.value, node.dtype) for node in nodes if node.op is Op.CONSTANT]
     wanted = set(_NUMBER.findall(" ".join(texts))) | {_FUNCTIONS[op] for op in ops & {*_FUNCTIONS}}
     found = {*_NUMBER.findall(code), *re.findall(rf"\b({'|'.join(_FUNCTIONS.values())})\(", code)}
-    allowed = wanted | _OWN_NUMBERS | {f"-{one}" for one in wanted if "negate" in ops}
+    allowed = wanted | _OWN_NUMBERS | {f"-{one}" for one in wanted if Op.NEGATE in ops}
     for node in nodes:
-        if node.op == "cast" and node.dtype.kind == "int":
+        if node.op is Op.CAST and node.dtype.kind == "int":
             limits = np.iinfo(node.dtype.numpy)
             allowed |= {literal(limits.min, i64), literal(limits.max, i64)}
     yield from (f"they use {one}" for one in sorted(found - allowed))
     # A kernel leaves out the pieces of a concat that it never reads, and a tile knows its group.
-    if "concat" not in ops:
-        found |= {one.removeprefix("-") for one in found if "negate" in ops}
-        missing = (one for one in wanted - found if not ("find_group" in ops and "LL" in one))
+    if Op.CONCAT not in ops:
+        found |= {one.removeprefix("-") for one in found if Op.NEGATE in ops}
+        missing = (one for one in wanted - found if not (Op.FIND_GROUP in ops and "LL" in one))
         yield from (f"they do not use {one}" for one in sorted(missing))
 
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-import mirgen as mg
+from mirgen.ir.formats import Format
+from mirgen.ir.identity import STOCK_VALUES
+from mirgen.ir.types import DType
 
 
 def literal(value: object) -> str | None:
@@ -13,7 +15,7 @@ def literal(value: object) -> str | None:
         return string(value)
     if type(value) in (int, float, bool, type(None)):
         return repr(value).replace("e+", "e")
-    if isinstance(value, mg.DType | mg.Format) and vars(mg).get(value.name) == value:
+    if isinstance(value, DType | Format) and STOCK_VALUES.get(value.name) == value:
         return f"mg.{value.name}"
     return None
 

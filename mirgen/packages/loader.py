@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from mirgen.api.launcher import Launcher
-from mirgen.api.variant import Variant, variant_key
 from mirgen.errors import MirgenError
-from mirgen.ir.declaration import Declaration, Settings
-from mirgen.ir.graph import Program
-from mirgen.packages.evidence import differences
+from mirgen.ir.declaration import Declaration
 from mirgen.packages.journal import is_half_written
-from mirgen.packages.manifest import TUNING, plain_settings, read_manifest
-from mirgen.packages.meaning import is_comparable, meaning_of
+from mirgen.packages.manifest import TUNING, read_manifest, stands_for
 from mirgen.packages.spec_files import Spec, declaration_of, load_spec
-from mirgen.plan.kernels import Plan
-from mirgen.plan.storage import from_data
-
-
-class _TunedLauncher(Launcher):
-    tuning: Path
-
-    def variant(self, settings: Settings) -> Variant:
-        variant = super().variant(settings)
-        variant.packaged_tuning = self.tuning
-        return variant
+from mirgen.packages.stored import StoredVariant, existing
 
 
 class Package:
@@ -39,7 +21,7 @@ class Package:
         if is_half_written(folder):
             raise MirgenError(f"generating {folder} has not finished; generate the package again")
         manifest = read_manifest(folder)
-        self._entries = manifest.operators
+        self._entries, self._format = manifest.operators, manifest.format
         self.tuning = self._folder / TUNING if TUNING in manifest.files else None
         self._specs: dict[str, Spec] = {}
 
@@ -49,17 +31,16 @@ class Package:
 
     def launcher(self, name: str, results: type | None = None) -> Launcher:
         declaration = self._declaration(name)
-        stored: dict[Hashable, _StoredVariant] = {}
-        entries = self._entries[name]["variants"]
-        for settings, entry in zip(declaration.variants, entries, strict=False):
+        stored = {
+            declaration.identity(settings): StoredVariant(self._folder, entry)
+            for settings, entry in zip(
+                declaration.variants, self._entries[name]["variants"], strict=False
+            )
             # A spec may list other variants today, say from an environment variable.
-            if entry["settings"].items() <= plain_settings(settings).items():
-                stored[variant_key(settings)] = _StoredVariant(self._folder, entry)
-        if self.tuning is None:
-            return Launcher(declaration, stored, results, self._folder)
-        launcher = _TunedLauncher(declaration, stored, results, self._folder)
-        launcher.tuning = self.tuning
-        return launcher
+            if stands_for(entry["settings"], self._format, declaration, settings)
+            and "plan" in entry
+        }
+        return Launcher(declaration, stored, results, self._folder, self.tuning)
 
     def default(self, name: str, parameter: str) -> Any:
         """For a default that has no literal, such as a format of the spec's own."""
@@ -76,45 +57,8 @@ class Package:
             module = importlib.import_module(entry["module"])
             return Spec(Path(str(module.__file__)), module, None)
         if entry["file"] not in self._specs:
-            self._specs[entry["file"]] = load_spec(_existing(self._folder / entry["file"]))
+            self._specs[entry["file"]] = load_spec(existing(self._folder / entry["file"]))
         return self._specs[entry["file"]]
-
-
-class _StoredVariant:
-    def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
-        self._folder, self._entry = folder, entry
-
-    @functools.cached_property
-    def plan(self) -> Plan:
-        plan: Plan = from_data(self._entry["plan"])
-        # Several rules may share a kernel's file.
-        text = functools.cache(self._text)
-        kernels = [attrs.evolve(one, source=text(one.source)) for one in plan.kernels]
-        return attrs.evolve(plan, kernels=tuple(kernels))
-
-    def require_written_for(self, program: Program) -> None:
-        if is_comparable(meaning := self._entry.get("meaning")):
-            sign = None if meaning == meaning_of(program) else ""
-        else:
-            sign = next((f" ({one})" for one in differences(program, self.plan)), None)
-        if sign is not None:
-            raise MirgenError(
-                f"{program.label} no longer means what the kernels in {self._folder} were written "
-                f"for{sign}, since its spec or something that it imports has changed; "
-                "generate the package again"
-            )
-
-    def _text(self, name: str) -> str:
-        try:
-            return _existing(self._folder / name).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise MirgenError(f"cannot read {name} ({error}); generate the package again") from None
-
-
-def _existing(path: Path) -> Path:
-    if not path.is_file():
-        raise MirgenError(f"{path} is missing; ship the whole package, or generate it again")
-    return path
 
 
 def load_package(init_file: str) -> Package:

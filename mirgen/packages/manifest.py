@@ -4,44 +4,66 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import attrs
 
 from mirgen.errors import MirgenError
-from mirgen.ir.declaration import Settings
-from mirgen.ir.types import DType, Format
+from mirgen.ir.declaration import Declaration, Settings
+from mirgen.ir.formats import Format
+from mirgen.ir.layouts import GROUPED, PACKED
+from mirgen.ir.types import DType
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 # If the manifest lists it: the tuning of the package's operators.
 TUNING = "tuning.json"
 
 _WIDTH = 100
+_ARRANGEMENT = re.compile(rf"\.({PACKED}|{GROUPED})$")
 
 
 @attrs.frozen
 class Manifest:
     files: list[str]
     # By name: "module" (stock) or "file" (carried) says where it is declared, and "variants" has
-    # the "settings", "meaning" and "plan" of each listed variant, in the spec's order.
+    # the "settings", "meaning" and "plan" of each listed variant, in the spec's order. The stock
+    # package has "digests" in place of the last two where a variant has products.
     operators: dict[str, dict[str, Any]]
+    format: int = FORMAT
+
+    @property
+    def contents(self) -> dict[str, Any]:
+        return {"files": self.files, "operators": self.operators}
 
     def text(self) -> str:
-        contents = attrs.asdict(self, recurse=False)
-        return _layout({"format": FORMAT, "checksum": _checksum(contents), **contents}) + "\n"
+        head = {"format": self.format, "checksum": _checksum(self.contents)}
+        return _layout(head | self.contents) + "\n"
 
 
-def plain_settings(settings: Settings) -> dict[str, Any]:
-    """As JSON data. Any other object than a type or format is known only by its class."""
+def stands_for(
+    stored: Mapping[str, Any], format: int, declaration: Declaration, settings: Settings
+) -> bool:
+    """Whether an entry's "settings" are those of the variant that is now listed in its place.
 
-    def plain(value: object) -> object:
-        if isinstance(value, DType | Format):
-            return value.name
-        return value if isinstance(value, int | float | str | None) else type(value).__name__
+    A weight that has since been packed counts as the same, so that the package is found stale.
+    """
+    if format == 1:
+        return stored.items() <= {name: _in_format_1(one) for name, one in settings.items()}.items()
+    words = declaration.identity(settings).words
+    return all(
+        _ARRANGEMENT.sub("", word) == _ARRANGEMENT.sub("", words.get(name, word))
+        for name, word in stored.items()
+    )
 
-    return {name: plain(value) for name, value in settings.items()}
+
+def _in_format_1(value: object) -> object:
+    if isinstance(value, DType | Format):
+        return value.name
+    return value if isinstance(value, int | float | str | None) else type(value).__name__
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -56,14 +78,14 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{path} has format {data['format']}, but this mirgen reads up to {FORMAT}; "
                 "upgrade mirgen, or generate into an empty folder"
             )
-        manifest = Manifest(data["files"], data["operators"])
+        manifest = Manifest(data["files"], data["operators"], data["format"])
         for name in manifest.files:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise MirgenError(
                     f"{path} names {name!r}, which is outside the package; "
                     "restore it, or generate into an empty folder"
                 )
-        if data["checksum"] != _checksum(attrs.asdict(manifest, recurse=False)):
+        if data["checksum"] != _checksum(manifest.contents):
             raise damaged
     except OSError as error:
         raise MirgenError(

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from mirgen.compiler.template_kernel import authors_lines, is_stock, write_template_kernel
 from mirgen.ir.dims import Extent
+from mirgen.ir.formats import Format
 from mirgen.ir.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch
-from mirgen.ir.types import DType, Format
+from mirgen.ir.layouts import (
+    Layout,
+)
+from mirgen.ir.types import DType
 
 # Raise it when an unchanged spec gets another digest, as it does if the graph of a stock operator
 # or of `mg.quantize` changes. Packages of another revision are judged by their kernels' text.
@@ -31,9 +36,11 @@ def meaning_of(program: Program) -> str:
             return places[value]
         if isinstance(value, tuple | list):
             return [plain(one) for one in value]
+        if isinstance(value, Mapping):
+            return plain([*value.items()])
         if isinstance(value, Extent):
             return value.term
-        if isinstance(value, DType):
+        if isinstance(value, DType | Layout):
             return value.name
         if isinstance(value, Format):
             return plain(attrs.astuple(value, recurse=False)[1:])
@@ -46,7 +53,7 @@ def meaning_of(program: Program) -> str:
         return int(value) if isinstance(value, int) else value
 
     spanning = sorted(program.declaration.spanning_dims(program.settings))
-    whole = plain([spanning, program.launches, [*program.results.items()]])
+    whole = plain([spanning, program.launches, program.results])
     # The list grows meanwhile. Recursion would not do, since chains are thousands long.
     graph = [plain(_members(one)) for one in met]
     return f"{REVISION}:{hashlib.sha256(repr([whole, graph]).encode()).hexdigest()[:32]}"
@@ -58,15 +65,13 @@ def is_comparable(meaning: str | None) -> bool:
 
 def _members(one: Node | Buffer) -> list[Any]:
     if isinstance(one, Node):
-        return [one.op, one.inputs, one.shape, one.dtype, one.detail]
+        return [one.op.value, one.inputs, one.shape, one.dtype, one.detail]
     name = None if one.role == "temporary" else one.name
-    return [name, one.dtype, one.shape, one.role, one.addressing, one.bank, one.partial, one.zeroed]
+    return [name, one.dtype, one.shape, one.role, one.layout, one.bank, one.partial, one.zeroed]
 
 
 def _template(program: Program, launch: TemplateLaunch) -> list[Any]:
-    arrays = [
-        [*part.items()] for part in (launch.sizes, launch.values, launch.inputs, launch.outputs)
-    ]
+    arrays = [launch.sizes, launch.values, launch.inputs, launch.outputs]
     if is_stock(launch):
         # A release may rewrite it, and a package then keeps the kernel that it has.
         return [*arrays, launch.declaration.label(launch.settings)]

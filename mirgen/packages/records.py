@@ -14,14 +14,17 @@ import attrs
 
 from mirgen.api.decorators import Operator
 from mirgen.api.launcher import Launcher
-from mirgen.api.record import STOCK_NAME, STOCK_TYPES, VERSION, VERSION_KEY, import_root
+from mirgen.api.record import STOCK_NAME, VERSION, VERSION_KEY, import_root
 from mirgen.api.variant import Variant
 from mirgen.errors import MirgenError
 from mirgen.files import STOCK_PACKAGE
+from mirgen.ir.identity import STOCK_VALUES
 from mirgen.ir.locations import Location, blame
 from mirgen.packages.loader import Package
 from mirgen.packages.spec_files import load_spec
 
+# Where older records look for `mg.Format`.
+_MOVED = {"mirgen.language.types": "mirgen.ir.formats"}
 _MAIN_GUARD = re.compile(rb"^if +__name__ *== *['\"]__main__['\"]", re.MULTILINE)
 
 
@@ -107,7 +110,7 @@ class _Finder:
         if not isinstance(value, dict):
             return value
         if "type" in value:
-            return STOCK_TYPES[value["type"]]
+            return STOCK_VALUES[value["type"]]
         if "class" not in value:
             return self._global(value)
         kind = self._global(value["class"])
@@ -121,7 +124,10 @@ class _Finder:
         raise MirgenError(f"{value['class']['name']} has changed; record again")
 
     def _global(self, reference: dict[str, str]) -> Any:
-        place = module, file = reference["module"], reference.get("file")
+        place = module, file = (
+            _MOVED.get(reference["module"], reference["module"]),
+            reference.get("file"),
+        )
         if place not in self._modules:
             path = None if file is None else self._locate(file)
             self._modules[place] = _import(module) if path is None else _load(module, path)

@@ -9,11 +9,12 @@ from typing import Any
 
 import attrs
 
-from mirgen.errors import MirgenError
+from mirgen.errors import MirgenError, either
 from mirgen.ir.declaration import Declaration
+from mirgen.ir.formats import Format
 from mirgen.ir.graph import Program, QuantizedBuffers
-from mirgen.ir.parameters import Choice, Parameter, Scalar, Tensor, either
-from mirgen.ir.types import DType, Format, f32
+from mirgen.ir.parameters import Choice, Parameter, Scalar, Tensor
+from mirgen.ir.types import DType, f32
 from mirgen.language.tracing import trace
 from mirgen.packages.literals import literal
 

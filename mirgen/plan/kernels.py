@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 import attrs
 
 from mirgen.ir.dims import Term
+from mirgen.plan.signature import Array, Signature
 
 # What the host passes for a field, which `mirgen.runtime.parameters` lays out:
 #   pointer, ids, factor    a buffer's address: plain, or in the struct of that name
@@ -42,17 +43,6 @@ class Field:
 
 
 @attrs.frozen
-class Temporary:
-    """A buffer in the workspace."""
-
-    name: str
-    dtype: str
-    shape: tuple[Term, ...]
-    addressing: str = "dense"
-    bank: bool = False
-
-
-@attrs.frozen
 class Kernel:
     source: str
     entry: str
@@ -76,18 +66,18 @@ class Kernel:
     # not negative, and whose `alignments` hold; the last always may.
     step: int = 0
     schedule: str = ""
-    hopper: bool | None = None
     limit: Term = 0
     # If not 0, each block takes many tiles, and the grid is cut to this many a multiprocessor.
     blocks_per_sm: int = 0
-    # By compute capability: the one GPU that it was tuned for, and those where a tuned kernel
-    # takes its place.
+    # By compute capability: the one GPU whose instructions it needs, the one that it was tuned
+    # for, and those where other kernels take its place.
+    needs: int | None = None
     tuned_for: int | None = None
     replaced_on: tuple[int, ...] = ()
 
     def runs_on(self, capability: int) -> bool:
         return (
-            self.hopper in (None, capability == 90)
+            self.needs in (None, capability)
             and self.tuned_for in (None, capability)
             and capability not in self.replaced_on
         )
@@ -97,7 +87,8 @@ class Kernel:
 class Plan:
     """Everything that runs for one variant."""
 
+    signature: Signature
     kernels: tuple[Kernel, ...]
-    temporaries: tuple[Temporary, ...]
+    temporaries: tuple[Array, ...]
     # (output, input) pairs that may be the very same array.
     in_place: frozenset[tuple[str, str]]

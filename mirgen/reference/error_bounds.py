@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mirgen.ir.ops import Op
 from mirgen.reference.numerics import Array
 
 ULP = 2.0**-23
@@ -21,19 +22,22 @@ def _below_zero(x: Array) -> Any:
 
 
 # The relative error in ULP as a function of the argument, and an absolute error on top of it.
-APPROXIMATE: dict[str, tuple[Callable[[Array], Any], float]] = {
-    "rsqrt": (lambda _: 3, 0),
-    "log": (lambda _: 2, 0),
-    "tanh": (lambda _: 10, 0),
-    "exp": (lambda x: 4 + abs(x), SMALLEST_NORMAL),
-    "sigmoid": (lambda x: 5 + _below_zero(x), SMALLEST_NORMAL),
-    "silu": (lambda x: 6 + _below_zero(x), _SATURATED * SMALLEST_NORMAL),
-    "gelu_erf": (lambda x: 6 + _below_zero(x) ** 2, _SATURATED * SMALLEST_NORMAL),
-    "gelu_tanh": (lambda x: 6 + 3 * _below_zero(1.6 * x + x**3 / 14), _SATURATED * SMALLEST_NORMAL),
+APPROXIMATE: dict[Op, tuple[Callable[[Array], Any], float]] = {
+    Op.RSQRT: (lambda _: 3, 0),
+    Op.LOG: (lambda _: 2, 0),
+    Op.TANH: (lambda _: 10, 0),
+    Op.EXP: (lambda x: 4 + abs(x), SMALLEST_NORMAL),
+    Op.SIGMOID: (lambda x: 5 + _below_zero(x), SMALLEST_NORMAL),
+    Op.SILU: (lambda x: 6 + _below_zero(x), _SATURATED * SMALLEST_NORMAL),
+    Op.GELU_ERF: (lambda x: 6 + _below_zero(x) ** 2, _SATURATED * SMALLEST_NORMAL),
+    Op.GELU_TANH: (
+        lambda x: 6 + 3 * _below_zero(1.6 * x + x**3 / 14),
+        _SATURATED * SMALLEST_NORMAL,
+    ),
 }
 
 
-def function_error(op: str, x: Array, result: Array) -> Array:
+def function_error(op: Op, x: Array, result: Array) -> Array:
     ulps, absolute = APPROXIMATE[op]
     argument = np.clip(x.astype(np.float64), -_SATURATED, _SATURATED)
     return np.asarray(ulps(argument) * ULP * np.abs(result, dtype=np.float64) + absolute)

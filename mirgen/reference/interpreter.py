@@ -11,6 +11,7 @@ from mirgen.errors import MirgenError
 from mirgen.ir import locations
 from mirgen.ir.dims import concrete, evaluate, term_of
 from mirgen.ir.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch, reachable
+from mirgen.ir.ops import Op
 from mirgen.ir.types import f32
 from mirgen.reference import numerics, products
 from mirgen.reference.numerics import Array
@@ -87,11 +88,11 @@ class Interpreter:
             raise locations.blame(error, declaration.location) from None
 
     def _keep(self, launch: TemplateLaunch, buffer: Buffer, value: Array) -> None:
-        """Stores what a kernel's body made. An observer sees it as a "kernel" node."""
+        """Stores what a kernel's body made. An observer sees it as a KERNEL node."""
         template, target = launch.declaration.template, self.arrays[buffer]
         if self.observer and template and template.tolerance and buffer.dtype.kind == "float":
             location = launch.declaration.location
-            node = Node(0, "kernel", (), buffer.shape, f32, template.tolerance, location)
+            node = Node(0, Op.KERNEL, (), buffer.shape, f32, template.tolerance, location)
             value = self.observer(node, [], value.astype(np.float32))
         exact = value.dtype == target.dtype
         target[...] = value if exact else numerics.convert(value, buffer.dtype)
@@ -111,29 +112,31 @@ class Interpreter:
         """Moves leave elements in their stored type, so that they keep every bit."""
         shape = concrete(node.shape, self.sizes)
         match node.op:
-            case "load":
-                return self.arrays[node.detail]
-            case "constant":
-                return np.broadcast_to(np.array(node.detail, node.dtype.numpy), shape)
-            case "scalar":
-                return np.broadcast_to(np.array(self.scalars[node.detail], node.dtype.numpy), shape)
-            case "size":
-                return np.broadcast_to(np.int64(evaluate(node.detail, self.sizes)), shape)
-            case "iota":
+            case Op.LOAD:
+                return self.arrays[node.buffer]
+            case Op.CONSTANT:
+                return np.broadcast_to(np.array(node.value, node.dtype.numpy), shape)
+            case Op.SCALAR:
+                return np.broadcast_to(
+                    np.array(self.scalars[node.parameter], node.dtype.numpy), shape
+                )
+            case Op.SIZE:
+                return np.broadcast_to(np.int64(evaluate(node.term, self.sizes)), shape)
+            case Op.IOTA:
                 return np.arange(shape[0])
-            case "reshape":
+            case Op.RESHAPE:
                 return inputs[0].reshape(shape)
-            case "view":
-                window = tuple(slice(start, None, step or None) for start, step in node.detail)
+            case Op.VIEW:
+                window = tuple(slice(start, None, step or None) for start, step in node.walks)
                 return np.broadcast_to(inputs[0][window][tuple(map(slice, shape))], shape)
-            case "gather":
-                return _gather(inputs[0], inputs[1].astype(np.int64), node.detail, shape)
-            case "find_group":
+            case Op.GATHER:
+                return _gather(inputs[0], inputs[1].astype(np.int64), node.axis, shape)
+            case Op.FIND_GROUP:
                 return products.find_groups(inputs[0], inputs[1], shape[0])
-            case "product":
+            case Op.PRODUCT:
                 return self._product(node, inputs)
-            case "concat" if len({array.dtype for array in inputs}) == 1:
-                return np.concatenate(inputs, node.detail)
+            case Op.CONCAT if len({array.dtype for array in inputs}) == 1:
+                return np.concatenate(inputs, node.axis)
         wide = [
             numerics.widen(one, source.dtype)
             for one, source in zip(inputs, node.inputs, strict=True)
@@ -144,24 +147,24 @@ class Interpreter:
         return result if self.observer is None else self.observer(node, wide, result)
 
     def _product(self, node: Node, inputs: list[Array]) -> Array:
-        result = numerics.convert(products.multiply(node.detail, inputs), f32)
+        result = numerics.convert(products.multiply(node.product, inputs), f32)
         return result if self.observer is None else self.observer(node, inputs, result)
 
 
 def _compute(node: Node, inputs: list[Array]) -> Any:
     match node.op:
-        case "cast":
+        case Op.CAST:
             return numerics.convert(inputs[0], node.dtype)
-        case "concat":
-            return np.concatenate(inputs, node.detail)
-        case "sum" | "max":
-            return numerics.reduce(node.op, inputs[0], node.detail)
-        case "decode":
-            return numerics.decode(inputs[0], node.detail)
-        case "encode":
-            return numerics.encode(inputs[0], inputs[1], node.detail)
-        case "e8m0_rceil" | "e8m0_floor":
-            return numerics.e8m0_scale(inputs[0], node.detail, node.op == "e8m0_rceil")
+        case Op.CONCAT:
+            return np.concatenate(inputs, node.axis)
+        case Op.SUM | Op.MAX:
+            return numerics.reduce(node.op, inputs[0], node.axis)
+        case Op.DECODE:
+            return numerics.decode(inputs[0], node.element)
+        case Op.ENCODE:
+            return numerics.encode(inputs[0], inputs[1], node.format)
+        case Op.E8M0_RCEIL | Op.E8M0_FLOOR:
+            return numerics.e8m0_scale(inputs[0], node.element, node.op is Op.E8M0_RCEIL)
     return numerics.ELEMENTWISE[node.op](*inputs)
 
 

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mirgen.ir.graph import divides_exactly
-from mirgen.ir.types import DType, Format, bf16, e2m1, e4m3, e8m0, f16, f32
+from mirgen.ir.formats import Format
+from mirgen.ir.ops import Op
+from mirgen.ir.types import DType, bf16, e2m1, e4m3, e8m0, f16, f32
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -52,7 +53,7 @@ def decode(data: Array, element: DType) -> Array:
 
 
 def encode(values: Array, divisor: Array, format: Format) -> Array:
-    if divides_exactly(format):
+    if format.divides_exactly:
         divisor = decode(divisor, e8m0)
     # Zeros and infinities stay what they are even where the divisor is one of them.
     quotient = np.where((values == 0) | np.isinf(values), values, values / divisor)
@@ -77,9 +78,9 @@ def minimum(a: Array, b: Array) -> Array:
     return np.where((a == 0) & (b == 0), -(-a - b), np.minimum(a, b))
 
 
-def reduce(op: str, array: Array, axis: int) -> Array:
+def reduce(op: Op, array: Array, axis: int) -> Array:
     is_float = array.dtype == np.float32
-    if op == "sum":
+    if op is Op.SUM:
         total = array.sum(axis, np.float64 if is_float else None, keepdims=True, initial=0)
         return np.asarray(total).astype(array.dtype)
     top = array.max(axis, keepdims=True)
@@ -97,38 +98,38 @@ def _sigmoid(x: Array) -> Any:
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "divide": np.divide,
-    "floor_divide": np.floor_divide,
-    "remainder": np.remainder,
-    "shift_left": np.left_shift,
-    "shift_right": np.right_shift,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "invert": np.invert,
-    "negate": np.negative,
-    "abs": np.abs,
-    "minimum": minimum,
-    "maximum": maximum,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "equal": np.equal,
-    "not_equal": np.not_equal,
-    "where": np.where,
-    "sqrt": np.sqrt,
-    "exp": _in_float64(np.exp),
-    "log": _in_float64(np.log),
-    "tanh": _in_float64(np.tanh),
-    "rsqrt": _in_float64(lambda x: 1 / np.sqrt(x)),
-    "sigmoid": _in_float64(_sigmoid),
-    "silu": _in_float64(lambda x: x * _sigmoid(x)),
-    "gelu_erf": _in_float64(lambda x: 0.5 * x * _erfc(-x / math.sqrt(2))),
-    "gelu_tanh": _in_float64(lambda x: x * _sigmoid(2 * 0.7978845608 * (x + 0.044715 * x**3))),
-    "e4m3_code": lambda x: convert(x, e4m3).view(np.uint8),
-    "e4m3_value": lambda codes: decode(codes, e4m3),
-    "e8m0_value": lambda codes: decode(codes, e8m0),
+ELEMENTWISE: dict[Op, Callable[..., Any]] = {
+    Op.ADD: np.add,
+    Op.SUBTRACT: np.subtract,
+    Op.MULTIPLY: np.multiply,
+    Op.DIVIDE: np.divide,
+    Op.FLOOR_DIVIDE: np.floor_divide,
+    Op.REMAINDER: np.remainder,
+    Op.SHIFT_LEFT: np.left_shift,
+    Op.SHIFT_RIGHT: np.right_shift,
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
+    Op.INVERT: np.invert,
+    Op.NEGATE: np.negative,
+    Op.ABS: np.abs,
+    Op.MINIMUM: minimum,
+    Op.MAXIMUM: maximum,
+    Op.LESS: np.less,
+    Op.LESS_EQUAL: np.less_equal,
+    Op.EQUAL: np.equal,
+    Op.NOT_EQUAL: np.not_equal,
+    Op.WHERE: np.where,
+    Op.SQRT: np.sqrt,
+    Op.EXP: _in_float64(np.exp),
+    Op.LOG: _in_float64(np.log),
+    Op.TANH: _in_float64(np.tanh),
+    Op.RSQRT: _in_float64(lambda x: 1 / np.sqrt(x)),
+    Op.SIGMOID: _in_float64(_sigmoid),
+    Op.SILU: _in_float64(lambda x: x * _sigmoid(x)),
+    Op.GELU_ERF: _in_float64(lambda x: 0.5 * x * _erfc(-x / math.sqrt(2))),
+    Op.GELU_TANH: _in_float64(lambda x: x * _sigmoid(2 * 0.7978845608 * (x + 0.044715 * x**3))),
+    Op.E4M3_CODE: lambda x: convert(x, e4m3).view(np.uint8),
+    Op.E4M3_VALUE: lambda codes: decode(codes, e4m3),
+    Op.E8M0_VALUE: lambda codes: decode(codes, e8m0),
 }

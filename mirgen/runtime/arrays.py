@@ -6,14 +6,16 @@ import contextlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from mirgen.errors import CUPY_ADVICE, MirgenError
+from mirgen.ir.layouts import LINEAR
 from mirgen.ir.types import TENSOR_TYPES, DType, e4m3, e8m0, u8
+from mirgen.runtime.code import Code
 from mirgen.runtime.views import CPU, View, plain_strides
 
 _OUR_NAMES = {dtype.numpy.name: dtype.name for dtype in (*TENSOR_TYPES, e8m0)}
@@ -29,8 +31,12 @@ _ANYWHERE = contextlib.nullcontext()
 class Library(ABC):
     # Whether an array can start in the middle of an element, as a view of bytes may.
     may_misalign = True
-    # What follows an array and a dot, in the text of a shortcut, to give its address.
+    # What follows an array and a dot, in the text of a call, to give its address.
     address_attribute: str
+    # The same for its strides.
+    strides_attribute = "strides"
+    # Whether it can allocate on a device that is not the current one.
+    names_device = True
     # Tells the library that mirgen has written these arrays, if it keeps count.
     note_writes: Callable[[Sequence[Any]], None] | None = None
     # Whether its arrays are views of memory that some other library may reuse at any time.
@@ -39,25 +45,41 @@ class Library(ABC):
     suspect_below = 0
 
     @abstractmethod
-    def read(self, array: Any) -> tuple[Any, int]:
-        """What decides how a call is planned, and the address."""
+    def read(self, array: Any) -> tuple[Any, Sequence[int], Sequence[int]]:
+        """Its kind, which is all that a plan depends on but for the next two: shape and strides."""
 
     @abstractmethod
-    def view(self, array: Any) -> View: ...
+    def view(self, array: Any, shape: Any = None, strides: Any = None) -> View:
+        """`shape` and `strides` stand in for those that `read` gives."""
 
     @abstractmethod
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]: ...
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def allocation(self, code: Code, shape: str, strides: str, dtype: DType, device: int) -> str:
+        """The expression for a new array, given those for its shape and its dense strides."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: int) -> Any:
+        code, strides = Code("empty", []), LINEAR.strides(shape, False)
+        code.add(
+            f"return {self.allocation(code, code.name(shape), code.name(strides), dtype, device)}"
+        )
+        return code.function()()
+
+    def kind_tests(self, code: Code, name: str, array: Any) -> list[str]:
+        """Conditions under which the variable `name`, of this array's type, is of another kind."""
+        kind = self.read(array)[0]
+
+        def differs(other: Any) -> bool:
+            try:
+                return bool(self.read(other)[0] != kind)
+            except MirgenError:
+                return True
+
+        return [f"{code.name(differs, 'differs')}({name})"]
 
     @abstractmethod
     def restride(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any: ...
-
-    def address(self, array: Any) -> int:
-        return self.read(array)[1]
-
-    def matcher(self, array: Any) -> Callable[[Any], bool]:
-        """A quick test that holds only for arrays that have the same `view` as this one."""
-        kind, traits = type(array), self.read(array)[0]
-        return lambda other: type(other) is kind and self.read(other)[0] == traits
 
     def contiguous_copy(self, array: Any) -> Any:
         return array.copy(order="C")
@@ -77,28 +99,29 @@ class Library(ABC):
         return _ANYWHERE
 
 
-def _strided_view(array: Any, device: int, writable: bool) -> View:
-    size = array.dtype.itemsize
-    strides = plain_strides(array.shape, array.strides)
+def _strided_view(array: Any, shape: Any, strides: Any, device: int, writable: bool) -> View:
+    size, shape = array.dtype.itemsize, shape or array.shape
+    strides = plain_strides(shape, strides or array.strides)
     name = _OUR_NAMES.get(array.dtype.name, array.dtype.name)
     if not array.dtype.isnative or any(stride % max(size, 1) for stride in strides):
         name = f"{name} that is byte-swapped or unevenly spaced"
-    return View(
-        array.shape, tuple(one // max(size, 1) for one in strides), name, size, device, writable
-    )
+    return View(shape, tuple(one // max(size, 1) for one in strides), name, size, device, writable)
 
 
 class _NumPy(Library):
     address_attribute = "ctypes.data"
 
-    def read(self, array: Any) -> tuple[Any, int]:
-        return (array.shape, array.strides, array.dtype, array.flags.writeable), array.ctypes.data
+    def read(self, array: Any) -> tuple[Any, Sequence[int], Sequence[int]]:
+        return (array.dtype, array.flags.writeable), array.shape, array.strides
 
-    def view(self, array: Any) -> View:
-        return _strided_view(array, CPU, array.flags.writeable)
+    def view(self, array: Any, shape: Any = None, strides: Any = None) -> View:
+        return _strided_view(array, shape, strides, CPU, array.flags.writeable)
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
-        return partial(np.empty, shape, dtype.numpy)
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def allocation(self, code: Code, shape: str, strides: str, dtype: DType, device: int) -> str:
+        return f"{code.name(np.empty, 'empty')}({shape}, {code.name(dtype.numpy)})"
 
     def restride(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         in_bytes = [stride * array.itemsize for stride in strides]
@@ -107,33 +130,32 @@ class _NumPy(Library):
 
 class _CuPy(Library):
     address_attribute = "data.ptr"
+    names_device = False
 
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
         self._current_stream = self._cupy.cuda.get_current_stream
 
-    def read(self, array: Any) -> tuple[Any, int]:
-        data = array.data
-        return (array.shape, array.strides, array.dtype, data.device_id, self), data.ptr
+    def read(self, array: Any) -> tuple[Any, Sequence[int], Sequence[int]]:
+        return (array.dtype, array.data.device_id, self), array.shape, array.strides
 
-    def matcher(self, array: Any) -> Callable[[Any], bool]:
-        kind, (shape, strides, dtype, device, _) = type(array), self.read(array)[0]
-        # The flag takes a quarter of the time of the strides. A later release may lack it.
-        is_contiguous = getattr(array, "_c_contiguous", False)
-        return lambda other: (
-            type(other) is kind
-            and other.shape == shape
-            and (other._c_contiguous if is_contiguous else other.strides == strides)
-            and (other.dtype is dtype or other.dtype == dtype)
-            and other.data.device_id == device
-        )
+    def kind_tests(self, code: Code, name: str, array: Any) -> list[str]:
+        dtype = code.name(array.dtype)
+        return [
+            f"{name}.dtype is not {dtype} and {name}.dtype != {dtype}",
+            f"{name}.data.device_id != {array.data.device_id}",
+        ]
 
-    def view(self, array: Any) -> View:
-        return _strided_view(array, array.data.device_id, True)
+    def view(self, array: Any, shape: Any = None, strides: Any = None) -> View:
+        return _strided_view(array, shape, strides, array.data.device_id, True)
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def allocation(self, code: Code, shape: str, strides: str, dtype: DType, device: int) -> str:
         # CuPy has no FP8 type.
-        return partial(self._cupy.ndarray, shape, (u8 if dtype is e4m3 else dtype).numpy)
+        own = code.name((u8 if dtype is e4m3 else dtype).numpy)
+        return f"{code.name(self._cupy.ndarray, 'empty')}({shape}, {own})"
 
     def restride(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         in_bytes = [stride * array.itemsize for stride in strides]
@@ -179,7 +201,7 @@ class _Foreign:
 
 class _Torch(Library):
     may_misalign = False
-    address_attribute = "data_ptr()"
+    address_attribute, strides_attribute = "data_ptr()", "stride()"
     # Its address is then its offset in the storage that it had.
     suspect_below = 2**37
 
@@ -191,26 +213,27 @@ class _Torch(Library):
             # torch.cuda.current_stream() alone costs more than the rest of a launch.
             self.current_stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign]
 
-    def read(self, array: Any) -> tuple[Any, int]:
+    def read(self, array: Any) -> tuple[Any, Sequence[int], Sequence[int]]:
         if array.requires_grad and self._grad_enabled():
             raise MirgenError(NEEDS_GRADIENT)
-        address = self.address(array)
-        return (array.shape, array.stride(), array.dtype, array.device), address
+        self.address(array)
+        return (array.dtype, array.device), array.shape, array.stride()
 
-    def view(self, array: Any) -> View:
+    def view(self, array: Any, shape: Any = None, strides: Any = None) -> View:
         if array.device.type not in ("cpu", "cuda"):
             raise MirgenError(f"is on {array.device}, but must be on the CPU or a CUDA device")
         self.address(array)
-        name = str(array.dtype).removeprefix("torch.")
-        shape = tuple(array.shape)
+        name, shape = str(array.dtype).removeprefix("torch."), tuple(shape or array.shape)
         device = array.device.index if array.is_cuda else CPU
-        strides = plain_strides(shape, array.stride())
+        strides = plain_strides(shape, strides or array.stride())
         return View(shape, strides, _OUR_NAMES.get(name, name), array.element_size(), device)
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
+    def allocation(self, code: Code, shape: str, strides: str, dtype: DType, device: int) -> str:
         torch = self._torch
         place = torch.device("cpu") if device == CPU else torch.device("cuda", device)
-        return partial(torch.empty, shape, dtype=getattr(torch, dtype.numpy.name), device=place)
+        options = f"dtype={code.name(getattr(torch, dtype.numpy.name))}, device={code.name(place)}"
+        # It takes half the time of torch.empty.
+        return f"{code.name(torch.empty_strided, 'empty')}({shape}, {strides}, {options})"
 
     def restride(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         return array.as_strided(shape, strides)

@@ -1,23 +1,75 @@
-"""Walks a call's arguments. Every array and number gets a slot, in one fixed order."""
+"""Takes a call apart. Every array and number gets a slot, in one fixed order."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from mirgen.errors import MirgenError
+from mirgen.ir.formats import PARTS
 from mirgen.ir.parameters import is_int, is_number
 from mirgen.runtime.arrays import Library, adopt, library_of
-from mirgen.runtime.quantized import QuantizedTensor
+from mirgen.runtime.quantized import QuantizedTensor, Traits
 from mirgen.runtime.views import View
+
+
+class Argument(NamedTuple):
+    """One that takes slots: a tensor, a scalar, an entry of `out`, or the workspace."""
+
+    name: str
+    value: Any
+    is_out: bool = False
+
+    @property
+    def leaves(self) -> Sequence[Any]:
+        """What its slots hold."""
+        if isinstance(self.value, QuantizedTensor):
+            return self.value._targets if self.is_out else self.value._parts
+        return (self.value,)
+
+
+def options(out: Any, workspace: Any, keys: Sequence[str] = ()) -> list[Argument]:
+    """They follow a launcher's own arguments. `keys` name the entries of a tuple `out`."""
+    if isinstance(out, tuple):
+        names = keys if len(keys) == len(out) else range(len(out))
+        given = [Argument(f"out.{key}", one, True) for key, one in zip(names, out, strict=True)]
+    else:
+        given = [] if out is None else [Argument("out", out, True)]
+    return given if workspace is None else [*given, Argument("workspace", workspace)]
+
+
+class ForeignArrayError(Exception):
+    """A DLPack array, which has to be adopted first."""
+
+
+def flatten(
+    arguments: Iterable[Argument], kinds: list[Any], geometry: list[int], leaves: list[Any]
+) -> None:
+    """Appends each slot's object, its shape and strides, and all else that shapes a plan."""
+    for argument in arguments:
+        if isinstance(argument.value, QuantizedTensor):
+            kinds.append(argument.value._traits)
+        for leaf in argument.leaves:
+            kind: Any = type(leaf)
+            if library := library_of(kind):
+                kind, shape, strides = library.read(leaf)
+                kinds.append(len(shape))
+                geometry += (*shape, *strides)
+            elif leaf is None or kind is str:
+                kind = leaf
+            elif hasattr(kind, "__dlpack_device__") and not is_number(leaf):
+                raise ForeignArrayError
+            kinds.append(kind)
+            leaves.append(leaf)
 
 
 @attrs.frozen
 class Operand:
-    """One argument, or a part of one. It holds no array, so a plan may keep it."""
+    """One slot. It holds no array, so a plan may keep it."""
 
     name: str
     slot: int
@@ -26,93 +78,58 @@ class Operand:
     # The type of what was given, for anything that is not an array.
     kind: type = NoneType
 
+    @property
+    def is_number(self) -> bool:
+        return self.kind is not bool and issubclass(
+            self.kind, int | float | np.integer | np.floating
+        )
+
 
 @attrs.frozen
 class QuantizedOperand:
     name: str
-    format: Any
-    layout: str
-    bank: bool
-    shape: tuple[int, ...]
-    data: Operand
-    scales: Operand
-    global_scale: Operand
+    traits: Traits
+    parts: Mapping[str, Operand]
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        data = self.parts["data"].view
+        assert data is not None
+        return self.traits.shape(data.shape)
 
 
-class ForeignArrayError(Exception):
-    """A DLPack array, which has to be adopted first."""
+class Describer:
+    """Gives operands their slots, and their sizes from `geometry`, in the order of `flatten`."""
 
+    def __init__(self, geometry: Iterator[Any] | None = None) -> None:
+        self._geometry = geometry
+        self.operands: list[Operand] = []
 
-def flatten(
-    values: Iterable[Any], key: list[Any], numbers: list[Any], leaves: list[Any], is_out: bool
-) -> None:
-    """Appends what shapes a plan to `key`, and per slot an address or number, and the object."""
-    traits: Any
-    number: float
-    for value in values:
-        kind = type(value)
-        if kind is float or kind is int:
-            traits, number = kind, value
-        elif library := library_of(kind):
-            traits, number = library.read(value)
-        elif value is None or kind is str:
-            traits, number = value, 0
-        elif isinstance(value, QuantizedTensor):
-            key += value._traits
-            factor = value._scale_target if is_out else value._global_scale
-            flatten((value._data, value._scales, factor), key, numbers, leaves, is_out)
-            continue
-        elif is_number(value):
-            number = plain_number(value)
-            traits = type(number)
-        elif hasattr(kind, "__dlpack_device__"):
-            raise ForeignArrayError
-        else:
-            traits, number = kind, 0
-        key.append(traits)
-        numbers.append(number)
-        leaves.append(value)
+    def __call__(self, argument: Argument) -> Operand | QuantizedOperand:
+        name, value = argument.name, argument.value
+        if not isinstance(value, QuantizedTensor):
+            return self._leaf(name, value)
+        leaves = zip(PARTS, argument.leaves, strict=True)
+        parts = {part: self._leaf(f"{name}.{part}", leaf) for part, leaf in leaves}
+        return QuantizedOperand(name, value._traits, parts)
+
+    def _leaf(self, name: str, value: Any) -> Operand:
+        slot, library = len(self.operands), library_of(type(value))
+        try:
+            view = library.view(value, *self._sizes(library.read(value)[1:])) if library else None
+        except MirgenError as error:
+            raise MirgenError(f"{name} {error}") from None
+        self.operands.append(Operand(name, slot, library, view, NoneType if view else type(value)))
+        return self.operands[-1]
+
+    def _sizes(self, own: Sequence[Sequence[int]]) -> Sequence[Sequence[Any]]:
+        if (geometry := self._geometry) is None:
+            return own
+        return [tuple(next(geometry) for _ in sizes) for sizes in own]
 
 
 def plain_number(value: Any) -> float:
     return int(value) if is_int(value) else float(value)
-
-
-def describe(
-    name: str, value: Any, slots: Iterator[int], is_out: bool = False
-) -> Operand | QuantizedOperand:
-    """Takes slots in the order of `flatten`."""
-    if not isinstance(value, QuantizedTensor):
-        return _describe_leaf(name, value, slots)
-    factor = value._scale_target if is_out else value.global_scale
-    return QuantizedOperand(
-        name,
-        value.format,
-        value.layout,
-        value._bank,
-        value.shape,
-        _describe_leaf(f"{name}.data", value.data, slots),
-        _describe_leaf(f"{name}.scales", value.scales, slots),
-        _describe_leaf(f"{name}.global_scale", factor, slots),
-    )
-
-
-def leaves_of(operand: Operand | QuantizedOperand | None) -> list[Operand]:
-    if isinstance(operand, QuantizedOperand):
-        return [operand.data, operand.scales, operand.global_scale]
-    return [operand] if operand else []
-
-
-def _describe_leaf(name: str, value: Any, slots: Iterator[int]) -> Operand:
-    library = library_of(type(value))
-    if library is None:
-        kind = int if is_int(value) else float if is_number(value) else type(value)
-        return Operand(name, next(slots), kind=kind)
-    try:
-        library.read(value)
-        return Operand(name, next(slots), library, library.view(value))
-    except MirgenError as error:
-        raise MirgenError(f"{name} {error}") from None
 
 
 def adopted(name: str, value: Any) -> Any:

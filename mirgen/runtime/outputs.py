@@ -2,184 +2,196 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import itemgetter
-from typing import Any, TypeAlias
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
 
 import attrs
 
 from mirgen.errors import MirgenError
-from mirgen.ir.dims import concrete, term_of
-from mirgen.ir.graph import Buffer, Program, QuantizedBuffers, Result
+from mirgen.ir.formats import PARTS
 from mirgen.ir.shapes import Sizing
-from mirgen.ir.types import DType, e4m3
-from mirgen.runtime import scale_layouts
+from mirgen.ir.types import e4m3
+from mirgen.plan.signature import Array, QuantizedResult, Signature
 from mirgen.runtime.arrays import Library
-from mirgen.runtime.binding import place, place_grouped
-from mirgen.runtime.operands import Operand, QuantizedOperand, describe
+from mirgen.runtime.code import Code, SizedValues, tuple_of
+from mirgen.runtime.inputs import place, place_grouped, shape_of
+from mirgen.runtime.operands import Operand, QuantizedOperand
 from mirgen.runtime.placement import Placement
-from mirgen.runtime.quantized import QuantizedTensor
-from mirgen.runtime.views import View, dense_strides, plain_strides
-
-# Makes one result from the call's objects by slot, and what `out=` gave for it.
-Assembler: TypeAlias = Callable[[Sequence[Any], Any], Any]
-
-_LAYOUTS = {"tiled": "tiled", "scales": "column"}
+from mirgen.runtime.quantized import QuantizedTensor, Traits
+from mirgen.runtime.views import View, plain_strides
 
 
-def fresh_view(
-    shape: tuple[int, ...], dtype: DType, addressing: str, bank: bool, device: int
-) -> tuple[View, int]:
-    """A new array for a buffer of this logical shape, and the elements to allocate for it."""
-    if addressing == "scales":
-        strides, size = scale_layouts.column_strides(shape, bank)
-        return View(shape, plain_strides(shape, strides), dtype.name, dtype.bits // 8, device), size
-    stored = scale_layouts.tiled_shape(shape, bank) if addressing == "tiled" else shape
-    view = View(stored, dense_strides(stored), dtype.name, dtype.bits // 8, device)
-    return view, view.size
+def fresh_view(array: Array, shape: tuple[Any, ...], device: int) -> View:
+    """Of a new array with these rows and columns."""
+    stored = array.layout.stored_shape(shape, array.bank)
+    strides = plain_strides(stored, array.layout.strides(shape, array.bank))
+    return View(stored, strides, array.dtype.name, array.dtype.bits // 8, device)
 
 
-def output_shape(buffer: Buffer, sizing: Sizing) -> tuple[int, ...]:
+def output_shape(array: Array, sizing: Sizing) -> tuple[Any, ...]:
     """With a first axis that spans several of the inputs' unfolded again."""
-    shape = concrete(buffer.shape, sizing.sizes)
-    first = term_of(buffer.shape[0]) if shape else None
-    spans: Mapping[Any, tuple[int, ...]] = sizing.spans
-    return (*spans[first], *shape[1:]) if first in spans and not buffer.bank else shape
+    shape = shape_of(array, sizing.sizes)
+    spans: Mapping[Any, tuple[Any, ...]] = sizing.spans
+    is_spanned = shape and array.shape[0] in spans and not array.bank
+    return (*spans[array.shape[0]], *shape[1:]) if is_spanned else shape
 
 
-def layout_of(addressing: str) -> str:
-    return _LAYOUTS.get(addressing, "linear")
-
-
-def describe_outs(
-    keys: tuple[str, ...], out: Any, slots: Iterator[int]
-) -> list[Operand | QuantizedOperand | None]:
-    """What `out=` gives for each result, or None where it is to be allocated."""
+def check_out(keys: tuple[str, ...], out: Any) -> None:
     if out is None:
-        return [None] * len(keys)
+        return
     if not keys:
         raise MirgenError("returns nothing, so it takes no out")
-    if keys == ("",):
-        if isinstance(out, tuple):
-            raise MirgenError("out must be an array or an mg.QuantizedTensor, not a tuple")
-        return [describe("out", out, slots, is_out=True)]
-    if not isinstance(out, tuple) or len(out) != len(keys):
+    if keys == ("",) and isinstance(out, tuple):
+        raise MirgenError("out must be an array or an mg.QuantizedTensor, not a tuple")
+    if keys != ("",) and (not isinstance(out, tuple) or len(out) != len(keys)):
         raise MirgenError(f"out must be a tuple of ({', '.join(keys)})")
-    outs = []
-    for key, one in zip(keys, out, strict=True):
-        # A None takes a slot too.
-        operand = describe(f"out.{key}", one, slots, is_out=True)
-        outs.append(None if one is None else operand)
-    return outs
+
+
+@attrs.frozen
+class _QuantizedOutput:
+    traits: Traits
+    # The code of each part, in which slot 3 is `v3`.
+    parts: Mapping[str, str]
+    is_given: bool
+    borrows_scale: bool
 
 
 @attrs.define
 class Outputs:
+    signature: Signature
     sizing: Sizing
     library: Library
     device: int
     slots: Iterator[int]
     placements: dict[str, Placement]
-    # In the order of their slots.
-    allocators: list[Callable[[], Any]] = attrs.field(factory=list)
-    assemblers: list[Assembler] = attrs.field(factory=list)
+    # Each new array's slot and rows and columns, in order.
+    fresh: list[tuple[int, Array, tuple[Any, ...]]] = attrs.field(factory=list)
+    # Global scales that pass from an input into an array of `out`: (target, source).
     copies: list[tuple[Placement, Placement]] = attrs.field(factory=list)
+    _results: list[str | _QuantizedOutput] = attrs.field(factory=list)
 
-    def plan(self, program: Program, given: Sequence[Operand | QuantizedOperand | None]) -> None:
-        for result, operand in zip(program.results.values(), given, strict=True):
-            self.assemblers.append(self._result(result, operand))
+    def plan(self, outs: Sequence[Operand | QuantizedOperand | None]) -> None:
+        for (_, result), given in zip(self.signature.results, outs, strict=True):
+            if isinstance(result, QuantizedResult):
+                if isinstance(given, Operand):
+                    raise MirgenError(f"{given.name} must be an mg.QuantizedTensor")
+                self._results.append(self._quantized(result, given))
+            elif isinstance(given, QuantizedOperand):
+                raise MirgenError(f"{given.name} must be an array, not an mg.QuantizedTensor")
+            else:
+                self._results.append(self._array(self.signature.array(result), given))
 
-    def _result(self, result: Result, given: Operand | QuantizedOperand | None) -> Assembler:
-        if isinstance(result, QuantizedBuffers):
-            if isinstance(given, Operand):
-                raise MirgenError(f"{given.name} must be an mg.QuantizedTensor")
-            return self._quantized(result, given)
-        if isinstance(given, QuantizedOperand):
-            raise MirgenError(f"{given.name} must be an array, not an mg.QuantizedTensor")
-        slot = self._array(result, given)
-        return lambda leaves, _: leaves[slot]
-
-    def _quantized(self, result: QuantizedBuffers, given: QuantizedOperand | None) -> Assembler:
-        format, layout, bank = result.format, result.layout, result.bank
-        if given is not None and (given.format, given.layout) != (format, layout):
-            raise MirgenError(
-                f"{given.name} is {given.layout} {given.format}, but must be {layout} {format}"
+    def write_allocations(self, code: Code, sized: SizedValues) -> None:
+        library = self.library
+        for slot, array, shape in self.fresh:
+            layout, bank = array.layout, array.bank
+            geometry = (
+                sized.of(layout.stored_shape(shape, bank)),
+                sized.of(layout.strides(shape, bank)),
             )
-        data = self._array(result.data, given.data if given else None)
-        scales = self._array(result.scales, given.scales if given else None)
-        own = given.global_scale if given and given.global_scale.view else None
-        factor, borrowed = self._global_scale(result.global_scale, own)
+            if layout.is_described and (size := layout.elements(shape, bank)):
+                # Its last column has padding too.
+                flat = library.allocation(code, sized.of((size,)), "(1,)", array.dtype, self.device)
+                new = f"{code.name(library.restride, 'restride')}({flat}, {', '.join(geometry)})"
+            else:
+                new = library.allocation(code, *geometry, array.dtype, self.device)
+            code.add(f"v{slot} = {new}", f"n{slot} = v{slot}.{library.address_attribute}")
 
-        def assemble(leaves: Sequence[Any], out: Any) -> Any:
-            if out is None:
-                out = QuantizedTensor._trusted(format, leaves[data], leaves[scales], layout, bank)
-            out._take_global_scale(factor(leaves), borrowed)
-            return out
+    def result_code(self, code: Code, declared: type | None) -> str:
+        """The call's whole result: one value, a named tuple, or None."""
+        keys, results = self.signature.keys, []
+        for index, result in enumerate(self._results):
+            if isinstance(result, str):
+                results.append(result)
+            elif result.is_given:
+                out, factor = "out" if keys == ("",) else f"out[{index}]", result.parts[PARTS[-1]]
+                results.append(f"{out}._take_global_scale({factor}, {result.borrows_scale})")
+            else:
+                make, traits = (
+                    code.name(QuantizedTensor._trusted, "quantized"),
+                    code.name(result.traits),
+                )
+                parts = tuple_of([*result.parts.values()])
+                results.append(f"{make}({traits}, {parts}, {result.borrows_scale})")
+        if keys in ((), ("",)):
+            return results[0] if keys else "None"
+        return code.name(results_type(keys, declared), "results") + tuple_of(results)
 
-        return assemble
+    def _quantized(
+        self, result: QuantizedResult, given: QuantizedOperand | None
+    ) -> _QuantizedOutput:
+        traits = Traits(result.format, result.layout, result.bank)
+        if given is not None and given.traits[:2] != traits[:2]:
+            raise MirgenError(
+                f"{given.name} is {given.traits.layout} {given.traits.format}, "
+                f"but must be {result.layout} {result.format}"
+            )
+        parts, borrows = dict.fromkeys(PARTS, "None"), False
+        for part in (part for part in PARTS if part in result.parts):
+            array = self.signature.array(result.parts[part])
+            own = given.parts[part] if given and given.parts[part].view else None
+            if array.role == "output":
+                parts[part] = self._array(array, own)
+            else:
+                parts[part], borrows = self._passed_on(array, own), own is None
+        return _QuantizedOutput(traits, parts, given is not None, borrows)
 
-    def _global_scale(
-        self, buffer: Buffer | None, given: Operand | None
-    ) -> tuple[Callable[[Sequence[Any]], Any], bool]:
-        """What finds it among the call's objects, and whether it is one of the inputs."""
-        if buffer is None:
-            return lambda _: None, False
-        if buffer.role == "output":
-            return itemgetter(self._array(buffer, given)), False
-        source = self.placements[buffer.name]
-        if given is None and source.is_number:
-            return lambda leaves: float(leaves[source.slot]), True
+    def _passed_on(self, array: Array, given: Operand | None) -> str:
+        """An input that is the result's global scale."""
+        source = self.placements[array.name]
         if given is None:
-            return itemgetter(source.slot), True
-        target = self._checked(attrs.evolve(buffer, role="output"), given)
+            return f"float(v{source.slot})" if source.is_number else f"v{source.slot}"
+        target = self._checked(attrs.evolve(array, role="output"), given)
         if not target.array.is_contiguous or (source.view and not source.view.is_contiguous):
             raise MirgenError(f"{target.name} and {source.name} must be contiguous")
         self.copies.append((target, source))
-        return itemgetter(given.slot), False
+        return f"v{given.slot}"
 
-    def _array(self, buffer: Buffer, given: Operand | None) -> int:
-        if given is None:
-            shape = output_shape(buffer, self.sizing)
-            view, size = fresh_view(
-                shape, buffer.dtype, buffer.addressing, buffer.bank, self.device
-            )
-            if buffer.addressing == "scales" and size:
-                flat = self.library.allocator((size,), buffer.dtype, self.device)
-                strides = scale_layouts.column_strides(shape, buffer.bank)[0]
-                restride = self.library.restride
-                self.allocators.append(lambda: restride(flat(), shape, strides))
-            else:
-                self.allocators.append(
-                    self.library.allocator(view.shape, buffer.dtype, self.device)
-                )
-            given = Operand(buffer.name, next(self.slots), self.library, view)
-            self.placements[buffer.name] = self._checked(buffer, given)
-        else:
-            self.placements[buffer.name] = attrs.evolve(self._checked(buffer, given), is_out=True)
-        return given.slot
+    def _array(self, array: Array, given: Operand | None) -> str:
+        own = given
+        if own is None:
+            shape = output_shape(array, self.sizing)
+            view = fresh_view(array, shape, self.device)
+            own = Operand(array.name, next(self.slots), self.library, view)
+            self.fresh.append((own.slot, array, shape))
+        self.placements[array.name] = attrs.evolve(self._checked(array, own), is_out=own is given)
+        return f"v{own.slot}"
 
-    def _checked(self, buffer: Buffer, given: Operand) -> Placement:
+    def _checked(self, array: Array, given: Operand) -> Placement:
         view = given.view
         if view is None:
             raise MirgenError(f"{given.name} must be an array, not {given.kind.__name__}")
-        if view.dtype != buffer.dtype.name and (buffer.dtype, view.dtype) != (e4m3, "u8"):
-            raise MirgenError(f"{given.name} is {view.dtype}, but must be {buffer.dtype}")
-        shape = concrete(buffer.shape, self.sizing.sizes)
-        if buffer.addressing == "tiled" and buffer.partial:
-            return place_grouped(buffer, given, shape)
-        wanted = fresh_view(
-            output_shape(buffer, self.sizing),
-            buffer.dtype,
-            buffer.addressing,
-            buffer.bank,
-            self.device,
-        )[0]
-        # Rows that span several axes may also come as one, and a lone element in any shape.
-        fits = view.shape in (wanted.shape, shape) or (view.size == 1 and not shape)
-        if buffer.addressing == "tiled":
-            # A bank's tiles may be as many as one matrix's, and still be in another order.
-            fits = view.shape == wanted.shape
+        if view.dtype != array.dtype.name and (array.dtype, view.dtype) != (e4m3, "u8"):
+            raise MirgenError(f"{given.name} is {view.dtype}, but must be {array.dtype}")
+        shape = shape_of(array, self.sizing.sizes)
+        if array.layout.is_tiled and array.partial:
+            return place_grouped(array, given, shape)
+        wanted = array.layout.stored_shape(output_shape(array, self.sizing), array.bank)
+        # Rows that span several axes may also come as one, and a lone element in any shape. But a
+        # bank's tiles may be as many as one matrix's, and still be in another order.
+        fits = view.shape == wanted or (
+            not array.layout.is_tiled and (view.shape == shape or (not shape and view.size == 1))
+        )
         if not fits:
-            raise MirgenError(f"{given.name} has shape {view.shape}, but must be {wanted.shape}")
-        placement = place(buffer, given, shape)
-        return attrs.evolve(placement, layout=layout_of(buffer.addressing), bank=buffer.bank)
+            raise MirgenError(f"{given.name} has shape {view.shape}, but must be {wanted}")
+        return attrs.evolve(place(array, given, shape), layout=array.layout, bank=array.bank)
+
+
+def results_type(keys: tuple[str, ...], declared: type | None) -> Any:
+    """A generated package's own class for these results, if it has one."""
+    return declared if getattr(declared, "_fields", None) == keys else _named_tuple(keys)
+
+
+@cache
+def _named_tuple(keys: tuple[str, ...]) -> Any:
+    make: Any = collections.namedtuple
+    kind = make("Results", keys)
+    # No module holds the class, so pickle could not find it.
+    kind.__reduce__ = lambda results: (_results, (keys, *results))
+    return kind
+
+
+def _results(keys: tuple[str, ...], *values: Any) -> Any:
+    return _named_tuple(keys)(*values)

@@ -1,59 +1,73 @@
-"""Lays a kernel's fields out in memory, as templates/device/layouts.cuh declares them."""
+"""A kernel's argument buffer."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from operator import itemgetter
 from typing import Any, NamedTuple
 
-from mirgen.backends.cuda.tensor_maps import MAP_BYTES, Matrices
+from mirgen.backends.device import Device
+from mirgen.errors import MirgenError
 from mirgen.ir.dims import evaluate
+from mirgen.plan.abi import ID_TYPES, MAP_BYTES, NUMBER_CODES, STRUCT_CODES
 from mirgen.plan.kernels import Field, Kernel
+from mirgen.runtime.formulas import Formula
 from mirgen.runtime.placement import Bindings
 
-MapEncoder = Callable[[int, Matrices, tuple[int, int]], bytes]
+# Layers of one geometry share a plan, so it may meet as many addresses as a model has layers.
+_MAPS_KEPT = 256
+_LIMITS = {"i32": (-(2**31), 2**31), "u32": (0, 2**32)}
 
-_CODES = {"f32": "f", "i32": "i", "u32": "I", "i64": "q"}
-_ID_TYPES = {"i32": 0, "u32": 1, "i64": 2}
 
-
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     """Stands for a member that each call gives anew."""
 
     number: int
 
 
-class Parameters:
-    """A kernel's argument buffer. Its constants are written once, and `fill` writes the rest."""
+class Store(NamedTuple):
+    """`target[place] = value`, for a member that varies."""
 
-    def __init__(self, kernel: Kernel, bindings: Bindings, encode: MapEncoder) -> None:
+    target: Any
+    place: int
+    value: Slot | Formula
+
+
+class MapStore(NamedTuple):
+    write: Callable[[int, Sequence[int]], None]
+    slot: int
+    geometry: tuple[Any, ...]
+
+
+class Parameters:
+    """Its constants are written once. `stores` and `maps` say how to write the rest."""
+
+    def __init__(self, kernel: Kernel, bindings: Bindings, device: Device) -> None:
         # Tensor maps lead the fields.
         maps = [field for field in kernel.fields if field.kind == "map"]
-        layout, starts, constants = f"@{MAP_BYTES * len(maps)}x", [], []
-        # Per member that varies: its `struct` code, its index in that code's view, and its slot.
-        self.stores: list[tuple[str, int, int]] = []
+        layout, starts, constants, varying = f"@{MAP_BYTES * len(maps)}x", [], [], []
         for field in kernel.fields[len(maps) :]:
-            codes, members = _members(field, bindings)
+            codes = STRUCT_CODES.get(field.kind) or NUMBER_CODES[field.type]
             starts.append(struct.calcsize(f"{layout}0{codes[0]}"))
-            for code, member in zip(codes, members, strict=True):
-                if isinstance(member, _Slot):
+            for code, member in zip(codes, _members(field, bindings), strict=True):
+                if varies := isinstance(member, Slot | Formula):
                     place = struct.calcsize(f"{layout}0{code}") // struct.calcsize(code)
-                    self.stores.append((code, place, member.number))
+                    varying.append((code, place, member))
                 layout += code
-                constants.append(0 if isinstance(member, _Slot) else member)
+                constants.append(0 if varies else member)
             # A struct is padded to the alignment of its first member.
             layout += f"0{codes[0]}"
         # With room for the padding that rounds the bundle up to its alignment.
         buffer = (ctypes.c_char * (struct.calcsize(f"{layout}0Q") + 64))()
         struct.pack_into(layout, buffer, 0, *constants)
         raw: Any = memoryview(buffer).cast("B")
-        self.views = {code: raw.cast(code) for code in {code for code, _, _ in self.stores}}
+        views = {code: raw.cast(code) for code, _, _ in varying}
+        self.stores = [Store(views[code], place, member) for code, place, member in varying]
         self.maps = [
-            _map_writer(field, bindings, encode, raw[MAP_BYTES * place : MAP_BYTES * (place + 1)])
+            _map_store(field, bindings, device, raw[MAP_BYTES * place : MAP_BYTES * (place + 1)])
             for place, field in enumerate(maps)
+            if bindings.placements[str(field.source)].array.size
         ]
         self._buffer, base = buffer, ctypes.addressof(buffer)
         pointers = [base] if kernel.bundled else [base + start for start in starts]
@@ -61,64 +75,56 @@ class Parameters:
         # What a launch takes as kernelParams.
         self.address = ctypes.addressof(self._pointers)
 
-    def fill(self, numbers: Sequence[Any]) -> None:
-        for slot, write in self.maps:
-            write(numbers[slot])
-        for code, place, slot in self.stores:
-            self.views[code][place] = numbers[slot]
 
-
-def _map_writer(
-    field: Field, bindings: Bindings, encode: MapEncoder, target: memoryview
-) -> tuple[int, Callable[[int], None]]:
-    """A tensor map holds an address, so it is encoded again for a new one."""
+def _map_store(field: Field, bindings: Bindings, device: Device, target: memoryview) -> MapStore:
+    """A tensor map holds an address and sizes, so it is encoded again for new ones."""
     placement = bindings.placements[str(field.source)]
-    matrices, box = placement.matrices(), (evaluate(field.box[0], bindings.sizes), field.box[1])
+    encode = device.map_encoder(field.box[1])
+    latest: Sequence[int] = ()
+    by_address: dict[int, bytes] = {}
 
-    # Layers of one geometry share a plan, so it may meet as many addresses as a model has layers.
-    @lru_cache(maxsize=256)
-    def at(address: int) -> bytes:
-        encoded = encode(address, matrices, box) if placement.array.size else b""
-        return encoded.ljust(MAP_BYTES, b"\0")
+    def write(address: int, geometry: Sequence[int]) -> None:
+        nonlocal latest
+        if geometry != latest or len(by_address) > _MAPS_KEPT:
+            by_address.clear()
+            latest = geometry
+        if (encoded := by_address.get(address)) is None:
+            encoded = by_address[address] = encode(address, geometry)
+        target[:] = encoded
 
-    def write(address: int) -> None:
-        target[:] = at(address)
-
-    return placement.slot, write
-
-
-def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
-    """An `itemgetter` that gives a sequence for fewer than two places as well."""
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    box_rows = evaluate(field.box[0], bindings.sizes)
+    return MapStore(
+        write, placement.slot, placement.matrices().map_geometry(box_rows, field.box[1])
+    )
 
 
-def _members(field: Field, bindings: Bindings) -> tuple[str, Sequence[Any]]:
-    """The `struct` codes of a field's members, and the value or slot of each."""
+def _members(field: Field, bindings: Bindings) -> Sequence[Any]:
     source: Any = field.source
     match field.kind:
         case "scalar":
-            return _CODES[field.type], [_Slot(bindings.scalars[source])]
+            return [Slot(bindings.scalars[source])]
         case "constant":
-            return _CODES[field.type], [source]
+            return [source]
         case "size":
-            return _CODES[field.type], [evaluate(source, bindings.sizes)]
+            size, limits = evaluate(source, bindings.sizes), _LIMITS.get(field.type)
+            if limits and not limits[0] <= size < limits[1]:
+                raise MirgenError(f"a size of {size} is passed as {field.type}, but does not fit")
+            return [size]
     placement = bindings.placements[source]
-    slot = _Slot(placement.slot)
+    slot = Slot(placement.slot)
     match field.kind:
         case "pointer":
-            return "Q", [slot]
+            return [slot]
         case "ids":
-            return "Qq", [slot, _ID_TYPES[placement.array.dtype]]
+            return [slot, ID_TYPES[placement.array.dtype]]
         case "stride":
-            return "q", [placement.stride(field.axis)]
+            return [placement.stride(field.axis)]
         case "rows":
-            return "qqq", placement.rows()
+            return placement.rows()
         case "matrices":
             matrices = placement.matrices()
-            return "Qqq", [slot, matrices.matrix_stride, matrices.row_stride]
+            return [slot, matrices.matrix_stride, matrices.row_stride]
         case "layout":
-            return "qqqqq", placement.scale_layout()
+            return placement.scale_layout()
     address = 0 if placement.view is None else slot
-    return "Qqqf", [address, *placement.factor(), slot if placement.is_number else 1.0]
+    return [address, *placement.factor(), slot if placement.is_number else 1.0]

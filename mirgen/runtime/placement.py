@@ -7,24 +7,26 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from mirgen.backends.cuda.tensor_maps import Matrices
 from mirgen.errors import MirgenError
-from mirgen.runtime import scale_layouts
+from mirgen.ir.formats import Format
+from mirgen.ir.layouts import LINEAR, TILED, Layout, matrices_and_rows
+from mirgen.plan.abi import Matrices
+from mirgen.runtime.formulas import HasFormulas
 from mirgen.runtime.views import View
 
 
 @attrs.frozen
-class Placement:
+class Placement(HasFormulas):
     name: str
     slot: int
     # None where a number stands for the array, or where a global scale is left out.
     view: View | None
     # The buffer's own axes, where several of the array's may be one.
     shape: tuple[int, ...]
-    layout: str = "linear"
+    layout: Layout = LINEAR
     bank: bool = False
-    # For packed weights: the columns that share a scale.
-    block: int = 0
+    # For packed weights.
+    format: Format | None = None
     is_number: bool = False
     # Whether it came as `out=`.
     is_out: bool = False
@@ -47,11 +49,11 @@ class Placement:
     def scale_layout(self) -> tuple[int, int, int, int, int]:
         """A ScaleLayout. For tiled scales, `shape` is as the caller's data has it."""
         view = self.array
-        if self.layout == "tiled":
+        if self.layout.is_tiled:
             if view.size and view.strides[-1] != 1:
                 raise MirgenError(f"{self.name} is tiled, and must be contiguous")
-            rows = scale_layouts.split(self.shape, self.bank)[1] if self.bank else 0
-            return rows, view.strides[0], 0, 0, scale_layouts.tiles_per_row(self.shape[-1])
+            rows = matrices_and_rows(self.shape, self.bank)[1] if self.bank else 0
+            return rows, view.strides[0], 0, 0, TILED.across(self.shape[-1])
         if abs(view.strides[-1]) * max(view.shape[-1], 4) >= 2**31:
             raise MirgenError(f"the columns of {self.name} are too far apart; make it contiguous")
         *outer, (run, step) = self._runs(len(view.shape) - 1)
@@ -90,7 +92,7 @@ class Placement:
     def strides_align(self, alignment: int) -> bool:
         """Whether every row starts on `alignment` bytes if the first does, with no gaps to add."""
         view = self.array
-        if self.layout == "tiled" or not view.size:
+        if self.layout.is_tiled or not view.size:
             return True
         leading = len(view.shape) - len(self.shape) + 1
         strides = view.strides[:-1] if alignment > view.itemsize else ()
@@ -99,7 +101,7 @@ class Placement:
 
 
 @attrs.frozen
-class Bindings:
+class Bindings(HasFormulas):
     """What a call gives to each name of a program."""
 
     placements: Mapping[str, Placement]
@@ -108,6 +110,3 @@ class Bindings:
     sizes: Mapping[str, int]
     # Global scales that pass from an input into an array of `out`: (target, source).
     copies: Sequence[tuple[Placement, Placement]]
-
-    def with_placements(self, more: Mapping[str, Placement]) -> Bindings:
-        return attrs.evolve(self, placements={**self.placements, **more})

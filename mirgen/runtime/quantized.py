@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from mirgen.errors import MirgenError
-from mirgen.ir.parameters import either, is_int, is_number
-from mirgen.ir.types import DType, Format, e2m1, f32
-from mirgen.runtime import scale_layouts
+from mirgen.errors import MirgenError, either
+from mirgen.ir.formats import PARTS, Format
+from mirgen.ir.layouts import COLUMN, GROUPED, LINEAR, PACKED, TILED, Layout, layout_named
+from mirgen.ir.parameters import is_int, is_number
+from mirgen.ir.types import DType, e2m1, f32
 from mirgen.runtime.arrays import Library, adopt, device_name, library_of
 from mirgen.runtime.views import View
 
@@ -16,6 +17,22 @@ ArrayT = TypeVar("ArrayT")
 
 # The smallest number that rounds to a positive f32.
 SMALLEST_SCALE = 2.0**-149
+
+
+class Traits(NamedTuple):
+    """All that a plan depends on besides a tensor's arrays, to be compared in one step."""
+
+    format: Format
+    layout: Layout
+    # Whether the first axis counts matrices that each have their own layout of scales.
+    bank: bool = False
+    # The rows and columns of a packed matrix, which its arrays do not tell.
+    matrix: tuple[int, ...] | None = None
+
+    def shape(self, of_data: tuple[Any, ...]) -> tuple[Any, ...]:
+        if self.matrix is not None:
+            return (*of_data[:-2], *self.matrix)
+        return (*of_data[:-1], of_data[-1] * self.format.per_byte)
 
 
 class QuantizedTensor(Generic[ArrayT]):
@@ -26,17 +43,10 @@ class QuantizedTensor(Generic[ArrayT]):
     float, or an f32 array with one element or one for each entry of the first axis.
     """
 
-    __slots__ = (
-        "_bank",
-        "_data",
-        "_format",
-        "_global_scale",
-        "_layout",
-        "_packed_shape",
-        "_scale_target",
-        "_scales",
-        "_traits",
-    )
+    # `_parts` has an entry for each of `PARTS`, and `_targets` those that `out=` may write.
+    __slots__ = ("_parts", "_targets", "_traits")
+    _parts: tuple[Any, ...]
+    _targets: tuple[Any, ...]
 
     def __init__(
         self,
@@ -49,84 +59,81 @@ class QuantizedTensor(Generic[ArrayT]):
         try:
             if not isinstance(format, Format):
                 raise MirgenError(f"format must be a format such as mg.nvfp4, not {format!r}")
-            if not isinstance(layout, str) or layout not in format.layouts:
-                layouts = either([*map(repr, format.layouts)])
-                raise MirgenError(f"the layout of {format} is {layouts}, not {layout!r}")
-            self._format, self._layout = format, layout
-            self._packed_shape: tuple[int, int] | None = None
-            self._data: Any = _as_stored("data", data, format.element)
-            self._scales: Any = _as_stored("scales", scales, format.scale)
-            self._take_global_scale(_checked_global_scale(format, global_scale), borrowed=False)
-            self._bank = self._check_shapes()
-            # All that a plan depends on besides the arrays, to be compared in one step.
-            self._traits: tuple[Any, ...] = (format, layout, self._bank, None)
+            if problem := format.layout_problem(layout):
+                raise MirgenError(problem)
+            data = _as_stored("data", data, format.element)
+            scales = _as_stored("scales", scales, format.scale)
+            factor = _checked_global_scale(format, global_scale)
+            self._traits, self._parts = Traits(format, layout_named(layout)), (data, scales, factor)
+            scales, bank = self._checked_scales()
+            self._traits = self._traits._replace(bank=bank)
+            self._hold((data, scales, factor), borrows_scale=False)
         except MirgenError as error:
             raise MirgenError(f"QuantizedTensor: {error}") from None
 
     @classmethod
     def _trusted(
-        cls,
-        format: Format,
-        data: Any,
-        scales: Any,
-        layout: str,
-        bank: bool,
-        packed_shape: tuple[int, int] | None = None,
+        cls, traits: Traits, parts: tuple[Any, ...], borrows_scale: bool
     ) -> QuantizedTensor[Any]:
         """For arrays that a launcher has made, where the checks would only cost time."""
         tensor = cls.__new__(cls)
-        tensor._format, tensor._layout, tensor._bank = format, layout, bank
-        tensor._data, tensor._scales, tensor._packed_shape = data, scales, packed_shape
-        tensor._traits = (format, layout, bank, packed_shape)
+        tensor._traits = traits
+        tensor._hold(parts, borrows_scale)
         return tensor
 
-    def _packed(self, data: Any, scales: Any, global_scale: Any) -> QuantizedTensor[Any]:
+    def _hold(self, parts: tuple[Any, ...], borrows_scale: bool) -> None:
+        """A borrowed global scale was a launcher's input, which `out=` must not overwrite."""
+        self._parts = parts
+        self._targets = (*parts[:-1], None) if borrows_scale or type(parts[-1]) is float else parts
+
+    def _take_global_scale(self, value: Any, borrowed: bool) -> QuantizedTensor[Any]:
+        if value is not self._parts[-1] or borrowed is (self._targets is self._parts):
+            self._hold((*self._parts[:-1], value), borrowed)
+        return self
+
+    def _packed(self, *parts: Any) -> QuantizedTensor[Any]:
         """Matrices of this one's rows and columns, in the arrays of the packed layout."""
-        matrix = (self.shape[-2], self.shape[-1])
-        tensor = self._trusted(self._format, data, scales, "packed", data.ndim == 3, matrix)
-        tensor._take_global_scale(global_scale, borrowed=True)
-        return tensor
+        traits = Traits(self.format, PACKED, parts[0].ndim == 3, self.shape[-2:])
+        return self._trusted(traits, parts, borrows_scale=True)
 
-    def _with_arrays(self, data: Any, scales: Any, global_scale: Any) -> QuantizedTensor[Any]:
+    def _with_arrays(self, *parts: Any) -> QuantizedTensor[Any]:
         """The same tensor, in copies of its arrays."""
-        if self._layout == "packed":
-            return self._packed(data, scales, global_scale)
-        return QuantizedTensor(self._format, data, scales, global_scale, self._layout)
+        if self._layout is PACKED:
+            return self._packed(*parts)
+        data, scales, global_scale = parts
+        return QuantizedTensor(self.format, data, scales, global_scale, self.layout)
 
-    def _take_global_scale(self, value: Any, borrowed: bool) -> None:
-        """A borrowed one was a launcher's input, which a later `out=` must not overwrite."""
-        self._global_scale: Any = value
-        self._scale_target: Any = None if borrowed or type(value) is float else value
+    @property
+    def _layout(self) -> Layout:
+        return self._traits.layout
 
     @property
     def format(self) -> Format:
-        return self._format
+        return self._traits.format
 
     @property
     def data(self) -> ArrayT:
-        return self._data  # type: ignore[no-any-return]
+        return self._parts[0]  # type: ignore[no-any-return]
 
     @property
     def scales(self) -> ArrayT:
-        return self._scales  # type: ignore[no-any-return]
+        return self._parts[1]  # type: ignore[no-any-return]
 
     @property
     def global_scale(self) -> ArrayT | float | None:
-        return self._global_scale  # type: ignore[no-any-return]
+        return self._parts[-1]  # type: ignore[no-any-return]
 
     @property
     def layout(self) -> str:
-        return self._layout
+        return self._layout.name
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the matrix that it stands for."""
-        if self._packed_shape is not None:
-            return (*self._data.shape[:-2], *self._packed_shape)
-        return (*self._data.shape[:-1], self._data.shape[-1] * self._format.per_byte)
+        return self._traits.shape(self._parts[0].shape)
 
     def __repr__(self) -> str:
-        return f"QuantizedTensor({self._format}, shape={self.shape}, layout={self._layout!r})"
+        return f"QuantizedTensor({self.format}, shape={self.shape}, layout={self.layout!r})"
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise MirgenError(f"{self} is no array; ops.dequantize gives its values")
@@ -138,88 +145,93 @@ class QuantizedTensor(Generic[ArrayT]):
         """Slices without copying. The last axis takes only runs of whole blocks."""
         *rows, columns = _expand(key, self.shape)
         picked = range(self.shape[-1])[columns] if isinstance(columns, slice) else range(0)
-        block = self._format.block or self.shape[-1]
+        block = self.format.block or self.shape[-1]
         if not picked or picked.step != 1 or picked.start % block or picked.stop % block:
             raise MirgenError(f"the last axis of {self} slices only into whole blocks of {block}")
-        factor = self._global_scale
+        data, scales, factor = self._parts
         if _count(factor) > 1:
             factor = factor.reshape(-1)
             factor = factor[rows[0]] if isinstance(rows[0], slice) else factor[rows[0], None]
-        if self._layout != "linear":
+        if self._layout is not LINEAR:
             inner = zip([*rows[1:], columns], self.shape[1:], strict=True)
-            if not self._bank or any(range(size)[one] != range(size) for one, size in inner):
+            if not self._traits.bank or any(range(size)[one] != range(size) for one, size in inner):
                 raise MirgenError(f"{self} slices only into whole matrices of a bank")
-            data, scales = self._data[rows[0]], self._scales[rows[0]]
-            if self._layout == "packed":
+            data, scales = data[rows[0]], scales[rows[0]]
+            if self._layout is PACKED:
                 return self._packed(data, scales, factor)
         else:
-            per_byte = self._format.per_byte
-            data = self._data[(*rows, slice(picked.start // per_byte, picked.stop // per_byte))]
-            scales = self._scales[(*rows, slice(picked.start // block, picked.stop // block))]
-        part = QuantizedTensor(self._format, data, scales, factor, self._layout)
-        part._take_global_scale(factor, borrowed=self._scale_target is None)
-        return part
+            per_byte = self.format.per_byte
+            data = data[(*rows, slice(picked.start // per_byte, picked.stop // per_byte))]
+            scales = scales[(*rows, slice(picked.start // block, picked.stop // block))]
+        part = QuantizedTensor(self.format, data, scales, factor, self.layout)
+        return part._take_global_scale(factor, borrowed=self._targets[-1] is None)
 
-    def _check_shapes(self) -> bool:
-        """Returns whether the first axis counts matrices that each have their own scale layout."""
-        parts = {"data": self._data, "scales": self._scales}
-        if not isinstance(self._global_scale, float | None):
-            parts["global_scale"] = self._global_scale
-        views = {name: _describe(name, array)[1] for name, array in parts.items()}
+    def _checked_scales(self) -> tuple[Any, bool]:
+        """The scales in their layout's own shape, and whether they are a bank's."""
+        parts = zip(PARTS, self._parts, strict=True)
+        views = {
+            name: _describe(name, one)[1]
+            for name, one in parts
+            if not isinstance(one, float | None)
+        }
         for name, view in views.items():
             if view.device != views["data"].device:
                 here, there = device_name(view.device), device_name(views["data"].device)
                 raise MirgenError(f"{name} is on {here}, but data is on {there}")
         shape, scales = self.shape, views["scales"]
-        if not shape[-1] or not self._format.fits(shape[-1]):
-            raise MirgenError(f"rows of {shape[-1]} are not whole blocks of {self._format}")
-        count = _count(self._global_scale)
+        if not shape[-1] or not self.format.fits(shape[-1]):
+            raise MirgenError(f"rows of {shape[-1]} are not whole blocks of {self.format}")
+        count = _count(self.global_scale)
         if count != 1 and (len(shape) < 3 or count != shape[0]):
             allowed = f"one or {shape[0]}" if len(shape) > 2 else "one"
             raise MirgenError(
                 f"global_scale has {count} elements, but shape {shape} takes {allowed}"
             )
-        wanted = (*shape[:-1], self._format.scale_columns(shape[-1]))
-        if self._layout == "grouped":
-            return self._check_grouped(wanted, scales)
-        if self._layout == "tiled":
-            return self._check_tiled(wanted, scales, several=count > 1)
+        wanted, array = self.format.part_shapes(shape)["scales"], self._parts[1]
+        if self._layout is GROUPED:
+            _check_grouped(wanted, scales)
+            return array.reshape(-1), False
+        if self._layout is TILED:
+            bank = _is_tiled_bank(wanted, scales, count > 1, shape)
+            stored = TILED.stored_shape(wanted, bank)
+            return (array if scales.shape == stored and bank else array.reshape(stored)), bank
         if scales.shape != wanted:
             raise MirgenError(f"scales has shape {scales.shape}, but data needs {wanted}")
-        if self._layout == "linear" or scale_layouts.is_column_major(wanted, scales.strides, False):
-            return False
-        if len(shape) < 3 or not scale_layouts.is_column_major(wanted, scales.strides, True):
+        if self._layout is LINEAR or COLUMN.holds(wanted, scales.strides, False):
+            return array, False
+        if len(shape) < 3 or not COLUMN.holds(wanted, scales.strides, True):
             raise MirgenError(
                 f"scales has strides {scales.strides}, but column scales have rows side by side "
                 "and columns a multiple of 4 apart"
             )
+        return array, True
+
+
+def _check_grouped(logical: tuple[int, ...], scales: View) -> None:
+    row_of_tiles = GROUPED.elements((1, logical[-1]), False)
+    if len(logical) != 2 or scales.size % row_of_tiles or not scales.is_contiguous:
+        raise MirgenError(
+            f"scales has shape {scales.shape}, but the grouped layout is for rows and columns, "
+            f"with contiguous scales of a multiple of {row_of_tiles} bytes"
+        )
+
+
+def _is_tiled_bank(
+    logical: tuple[int, ...], scales: View, several: bool, shape: tuple[int, ...]
+) -> bool:
+    single = TILED.stored_shape(logical, bank=False)
+    banked = TILED.stored_shape(logical, bank=True) if len(logical) > 2 else None
+    if scales.shape == banked:
         return True
-
-    def _check_grouped(self, logical: tuple[int, ...], scales: View) -> bool:
-        row_of_tiles = scale_layouts.tiled_bytes(1, logical[-1])
-        if len(logical) != 2 or scales.size % row_of_tiles or not scales.is_contiguous:
-            raise MirgenError(
-                f"scales has shape {scales.shape}, but the grouped layout is for rows and columns, "
-                f"with contiguous scales of a multiple of {row_of_tiles} bytes"
-            )
-        self._scales = self._scales.reshape(-1)
-        return False
-
-    def _check_tiled(self, logical: tuple[int, ...], scales: View, several: bool) -> bool:
-        single = scale_layouts.tiled_shape(logical, bank=False)
-        banked = scale_layouts.tiled_shape(logical, bank=True) if len(logical) > 2 else None
-        if scales.shape == banked:
-            return True
-        bank = banked is not None and (several or scales.size != single[0])
-        wanted = banked if banked and bank else single
-        if scales.size != math.prod(wanted) or not scales.is_contiguous:
-            options = f"{single} or {banked}" if banked and not several else str(wanted)
-            raise MirgenError(
-                f"scales has shape {scales.shape}, but tiled scales of {self.shape} "
-                f"are contiguous, of shape {options}"
-            )
-        self._scales = self._scales.reshape(wanted)
-        return bank
+    bank = banked is not None and (several or scales.size != single[0])
+    wanted = banked if banked and bank else single
+    if scales.size != math.prod(wanted) or not scales.is_contiguous:
+        options = f"{single} or {banked}" if banked and not several else str(wanted)
+        raise MirgenError(
+            f"scales has shape {scales.shape}, but tiled scales of {shape} "
+            f"are contiguous, of shape {options}"
+        )
+    return bank
 
 
 def _describe(name: str, array: Any) -> tuple[Library, View]:

@@ -9,13 +9,15 @@ from types import SimpleNamespace
 import attrs
 import numpy as np
 
+from mirgen.runtime.formulas import HasFormulas
+
 CPU = -1
 # Enough to settle any two views of one buffer that slicing can make.
 _OVERLAP_EFFORT = 100_000
 
 
 @attrs.frozen
-class View:
+class View(HasFormulas):
     shape: tuple[int, ...]
     # In elements; 0 along an axis that has one entry.
     strides: tuple[int, ...]
@@ -66,7 +68,9 @@ class View:
         return self.itemsize == other.itemsize and mine == theirs
 
     def overlaps(self, other: View, distance: int) -> bool:
-        """Whether any byte is in both, with `other` starting `distance` bytes later."""
+        """Whether two views that are not empty meet, with `other` `distance` bytes later."""
+        if not distance:
+            return True
         try:
             first, second = self._stand_in(0), other._stand_in(distance)
             return bool(np.shares_memory(first, second, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type,unused-ignore]

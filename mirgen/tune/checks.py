@@ -92,7 +92,7 @@ def _blank(results: Any, keys: list[str]) -> Any:
 def _outline(value: Any) -> Any:
     """NumPy arrays with the geometry of a result, and no memory behind it."""
     if isinstance(value, QuantizedTensor):
-        return value._with_arrays(*map(_outline, (value.data, value.scales, value.global_scale)))
+        return value._with_arrays(*map(_outline, value._parts))
     if isinstance(value, float | None):
         return value
     return np.lib.stride_tricks.as_strided(np.zeros(1, value.dtype), value.shape, value.strides)

@@ -104,16 +104,16 @@ def test_many_threads_share_one_plan(backend):
         assert_same(backend.get(y), (X.astype(f32) * factor).astype(bf16))
 
 
-def test_plans_for_old_row_counts_are_dropped(monkeypatch):
-    monkeypatch.setattr("mirgen.api.launcher._MAX_CALLS", 4)
+def test_the_oldest_families_of_calls_are_dropped(monkeypatch):
+    monkeypatch.setattr("mirgen.runtime.calls._MAX_FAMILIES", 4)
 
-    @mg.operator(x=mg.Tensor(mg.bf16, rows, 160))
+    @mg.operator(x=mg.Tensor(mg.bf16, rows, mg.Dim("width", static=True)))
     def twice(x):
         return x + x
 
-    for count in [*range(8), 0]:
-        assert_same(twice(X[:count]), X[:count].astype(f32) * 2)
-    assert len(twice._launcher._calls) == 4
+    for width in [*range(1, 9), 1]:
+        assert_same(twice(X[:, :width]), X[:, :width].astype(f32) * 2)
+    assert len(twice._launcher._calls._families) == 4
 
 
 @with_torch

@@ -12,6 +12,7 @@ from support import bf16
 
 import mirgen as mg
 from mirgen.backends.cuda import driver, libcuda
+from mirgen.backends.device import GRID, SHARED_BYTES
 from mirgen.runtime import arrays
 
 SUCCESS = cuda.CUresult.CUDA_SUCCESS
@@ -236,7 +237,9 @@ def test_the_constants_are_those_of_cuda_bindings():
 def test_a_launch_is_laid_out_as_in_cuda_bindings(fake):
     given = []
     fake._calls["cuLaunchKernelEx"] = lambda config, *_: given.append(config._obj)
-    driver.gpu(0).launcher(ctypes.c_void_p(1), 5, (32, 4), 1024, 0)(2**40)
+    run, geometry = driver.gpu(0).launcher(ctypes.c_void_p(1), (32, 4), 0)
+    geometry[GRID], geometry[SHARED_BYTES] = 5, 1024
+    run(2**40)
     config = cuda.CUlaunchConfig(ctypes.addressof(given[0]))
     sizes = [getattr(config, f"{one}Dim{axis}") for one in ("grid", "block") for axis in "XYZ"]
     assert sizes == [5, 1, 1, 32, 4, 1]

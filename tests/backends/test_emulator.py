@@ -8,47 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+from emulator_support import Kernels, extent, launch
 
-from mirgen.backends.emulator import EmulatedKernel, available, build
-from mirgen.backends.emulator.compiler import Compiler, find_compiler
+from mirgen.backends.emulator import build
+from mirgen.backends.emulator.compiler import Compiler, available, find_compiler
+from mirgen.backends.emulator.kernel import EmulatedKernel
 from mirgen.errors import MirgenError
 
 pytestmark = pytest.mark.skipif(not available(), reason="needs a C++ compiler")
 
 LANES = np.arange(32)
-
-
-def launch(kernel, *arguments, grid=1, block=32, shared_bytes=0):
-    """Pass arrays as pointers, and ctypes values as they are."""
-    arrays = [a for a in arguments if isinstance(a, np.ndarray)]
-    values = [ctypes.c_void_p(a.ctypes.data) if isinstance(a, np.ndarray) else a for a in arguments]
-    parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    kernel.launch(
-        grid if isinstance(grid, tuple) else (grid, 1, 1),
-        block if isinstance(block, tuple) else (block, 1, 1),
-        shared_bytes,
-        ctypes.addressof(parameters),
-        [extent(array) for array in arrays],
-    )
-
-
-def extent(array):
-    return array.ctypes.data, array.ctypes.data + array.nbytes, array.flags.writeable
-
-
-class Kernels:
-    """One-line kernels with a common signature, in one source so that they share a build."""
-
-    def __init__(self, parameters, bodies, helpers=""):
-        self.names = {body: f"kernel_{number}" for number, body in enumerate(bodies)}
-        self.source = helpers + "".join(
-            f'\nextern "C" __global__ void {name}({parameters}) {{\n'
-            f"  int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;\n  {body};\n}}"
-            for body, name in self.names.items()
-        )
-
-    def __getitem__(self, body):
-        return EmulatedKernel(self.source, self.names[body])
 
 
 # Launches
@@ -128,7 +97,7 @@ def test_threads_know_their_place_in_three_dimensions():
 
 @pytest.mark.parametrize(("arch", "expected"), [(800, 0), (890, 1), (900, 1), (1000, 3)])
 def test_arch_selects_the_hardware_conversions(arch, expected):
-    source = (build.TEMPLATES.parent / "device" / "features.cuh").read_text()
+    source = (build.TEMPLATES / "device" / "features.cuh").read_text()
     source += """
     extern "C" __global__ void features(int* out) {
     #if HAS_FP8_CVT

@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from test_emulator import Kernels, launch
+from emulator_support import Kernels, launch
 
-from mirgen.backends.emulator import available
+from mirgen.backends.emulator.compiler import available
 from mirgen.errors import MirgenError
 
 pytestmark = pytest.mark.skipif(not available(), reason="needs a C++ compiler")

@@ -52,7 +52,7 @@ def test_a_package_does_not_hide_its_spec(run):
 
 
 def test_a_spec_does_not_replace_the_stock_package(run, monkeypatch):
-    monkeypatch.setattr(sys.modules["mirgen.cli.generate"], "_STOCK_PACKAGE", Path("generated"))
+    monkeypatch.setattr(sys.modules["mirgen.cli.generate"], "STOCK_PACKAGE", Path("generated"))
     assert "holds the stock operators" in run("generate spec.py", 1)
 
 

@@ -85,7 +85,7 @@ X, WEIGHTS, SIZES = normal(2, 64), normal(2, 64, 64), np.ones(2, np.int32)
 
 def early_steps(operator, *args):
     """For each product, whether it trusts the first tile that it finds before it waits."""
-    kernels = [one for one in plan_of(operator, *args).kernels if one.hopper]
+    kernels = [one for one in plan_of(operator, *args).kernels if one.needs]
     early = {(one.step, "EARLY = true, GUESSES = false;" in one.source) for one in kernels}
     return [is_early for _, is_early in sorted(early)]
 
@@ -211,7 +211,7 @@ def test_a_layer_whose_routing_changes_with_every_call(backend, count, experts):
 def test_only_rows_in_group_order_times_packed_weights_make_a_guess():
     def guesses(operator, *args, **kwargs):
         kernels = plan_of(operator, *args, **kwargs).kernels
-        return {"GUESSES = true" in one.source for one in kernels if one.hopper}
+        return {"GUESSES = true" in one.source for one in kernels if one.needs}
 
     stored = random_weight("mxfp4", 2, 64, 64)
     packed = mg.pack(stored)
@@ -240,7 +240,7 @@ def test_a_guess_from_groups_that_the_kernel_before_rewrites(backend, count, exp
     sources, results = backend.put(choices), backend.put(zeros)
     groups, delay = backend.put(choices[-1]), backend.put(np.zeros(2**18, np.float32))
     plan = plan_of(grouped_matmul, placed, packed, None, *groups)
-    assert all("GUESSES = true" in one.source for one in plan.kernels if one.hopper)
+    assert all("GUESSES = true" in one.source for one in plan.kernels if one.needs)
 
     def calls():
         for source, out in zip(sources, results, strict=True):

@@ -3,6 +3,16 @@
 import formulas
 import numpy as np
 import pytest
+from epilogue_support import (
+    BANK,
+    GROUPED,
+    ROWS,
+    WEIGHT,
+    N,
+    gated_experts,
+    matrices,
+    tokens,
+)
 from product_support import (
     K,
     assert_product,
@@ -24,13 +34,6 @@ from mirgen.specs.products import linear
 
 pytestmark = everywhere
 
-N = 96
-tokens, entries = mg.Dim("tokens"), mg.Dim("entries")
-matrices, group_count = mg.Dim("matrices"), mg.Dim("groups")
-ROWS, WEIGHT = mg.Tensor(mg.bf16, tokens, K), mg.Tensor(mg.nvfp4, N, K)
-BANK, PER_GROUP = mg.Tensor(mg.mxfp4, matrices, N, K), mg.Tensor(mg.i32, group_count)
-GROUPED = dict.fromkeys(("indices", "rows", "offsets"), PER_GROUP)
-
 GROUPS, TOKENS = scattered_groups([3, 0, 70, 1], 3)
 X, W, OTHER_W = (
     normal(TOKENS, K),
@@ -48,21 +51,6 @@ def run(backend, operator, *args, launches, **kwargs):
 
 def silu(x):
     return x / (1 + np.exp(-x))
-
-
-@mg.operator(
-    x=mg.Tensor(mg.bf16, entries, K),
-    ids=mg.Tensor(mg.i64, tokens),
-    gate=BANK,
-    up=BANK,
-    bias=mg.Tensor(mg.f32, matrices, N),
-    **GROUPED,
-)
-def gated_experts(x, ids, gate, up, bias, indices, rows, offsets):
-    groups = mg.Groups(rows, offsets, indices)
-    picked = x[ids // 2]
-    g = mg.matmul(picked, gate, groups) + bias[groups.index]
-    return (mg.silu(g) * mg.matmul(picked, up, groups)).to(mg.bf16)
 
 
 @pytest.mark.sanitize

@@ -3,6 +3,7 @@
 import formulas
 import numpy as np
 import pytest
+from epilogue_support import gated_experts
 from product_support import (
     FORMATS,
     K,
@@ -18,7 +19,6 @@ from product_support import (
     wide,
 )
 from support import bf16, f16, f32, normal
-from test_epilogues import gated_experts
 
 import mirgen as mg
 from mirgen.specs.products import grouped_matmul, linear

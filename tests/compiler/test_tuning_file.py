@@ -13,13 +13,13 @@ from spec_texts import import_package, write_spec
 
 import mirgen as mg
 from mirgen.api.variant import Variant
+from mirgen.backends.emulator.device import Emulator
 from mirgen.cli.selection import pick_variant
 from mirgen.compiler.tuning.choices import spans_of
 from mirgen.compiler.tuning.file import read_tuning, tuning_text, update_tuning
 from mirgen.compiler.tuning.search import Request
 from mirgen.ir.dims import evaluate
 from mirgen.plan.targets import Target
-from mirgen.runtime import execution
 
 # Each is as the first release of its version writes it, and must never change.
 SAMPLE = DATA / "tuning_1.json"
@@ -211,9 +211,9 @@ def test_a_package_runs_the_tuned_kernels(backend, mirgen, doubling, monkeypatch
     else:
         mirgen("generate spec.py --out kernels")
         monkeypatch.setenv("MIRGEN_TUNING", "t.json")
-    blocks, launcher = [], execution.Emulator.launcher
+    blocks, launcher = [], Emulator.launcher
     monkeypatch.setattr(
-        execution.Emulator, "launcher", lambda *given: blocks.append(given[3]) or launcher(*given)
+        Emulator, "launcher", lambda *given: blocks.append(given[2]) or launcher(*given)
     )
     package = import_package(doubling.parent / "kernels")
     for width in (8, 16, 64):
@@ -247,6 +247,6 @@ def test_stock_launchers_load_tuning_only_when_it_is_set(file, expected):
         from mirgen.packages.loader import Package
         from mirgen.api.record import STOCK_PACKAGE
         plan = Package(STOCK_PACKAGE).launcher("linear").listed_variants[0].plan
-        print(sum(bool(one.tuned_for) for one in plan.kernels), "mirgen.tuning" in sys.modules)
+        print(sum(bool(one.tuned_for) for one in plan.kernels), "mirgen.compiler.tuning.file" in sys.modules)
     """
     assert output_of(start_python("-c", program, MIRGEN_TUNING=file)).strip() == expected

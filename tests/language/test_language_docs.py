@@ -13,11 +13,11 @@ from spec_texts import load_operators
 
 import mirgen as mg
 from mirgen.backends.cuda.nvrtc import compile_cubin
+from mirgen.backends.emulator.device import Emulator
 from mirgen.check.cases import check_variant, variants_to_check
 from mirgen.check.devices import EMULATOR, Gpu
 from mirgen.compiler.cuda.library import helper_names
 from mirgen.plan.targets import Target
-from mirgen.runtime.execution import Emulator
 
 EXAMPLES = ["custom_kernel/greedy.py", "pipeline/dynamic_nvfp4.py", "custom_epilogue.py"]
 

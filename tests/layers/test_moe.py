@@ -23,8 +23,8 @@ from support import assert_same, bf16, f16, f32, normal, spaced
 import mirgen as mg
 from mirgen import ops
 from mirgen.backends.cuda.driver import Gpu
+from mirgen.backends.emulator.device import Emulator
 from mirgen.layers import GeGLU, MoE, SwiGLU
-from mirgen.runtime.execution import Emulator
 
 GPT_OSS = SwiGLU(1.702, 7, 1)
 PLAIN, NVFP4 = random_experts("bf16"), random_experts("nvfp4")
@@ -202,7 +202,7 @@ def test_launch_count_and_no_memset(backend, monkeypatch, tokens, launches):
     device, seen = Gpu if backend.name == "cupy" else Emulator, []
     # A planned call keeps its launchers, so no other test may have four experts.
     layer = layer_on(backend, random_experts("nvfp4", experts=4))
-    monkeypatch.setattr(device, "launcher", lambda *_: lambda _: seen.append("launch"))
+    monkeypatch.setattr(device, "launcher", lambda *_: (lambda _: seen.append("launch"), [0] * 7))
     for name in ("clear", "fill", "copy"):
         monkeypatch.setattr(device, name, lambda *_, name=name: seen.append(name))
     layer(*backend.put(random_inputs(tokens)))

@@ -15,8 +15,8 @@ from mirgen import ops
 from mirgen.api.launcher import Launcher
 from mirgen.backends.cache.cubins import is_cached
 from mirgen.backends.cuda.driver import gpu
+from mirgen.backends.emulator.device import Emulator
 from mirgen.layers import Checkpoint, Linear
-from mirgen.runtime.execution import Emulator
 
 pytest.importorskip("safetensors")
 
@@ -71,7 +71,7 @@ def test_every_kernel_that_1_to_4097_tokens_select_is_cached(prove, monkeypatch)
     monkeypatch.setenv("MIRGEN_BACKEND", "emulator")
     monkeypatch.setattr(Emulator, "arch", 900)
     monkeypatch.setattr(Emulator, "function", lambda _, source, *rest: selected.add(source))
-    monkeypatch.setattr(Emulator, "launcher", lambda *_: lambda *_: None)
+    monkeypatch.setattr(Emulator, "launcher", lambda *_: (lambda _: None, [0] * 7))
     inputs = random_inputs(4097, experts=3, hidden=64)
     for tokens in range(1, 4098):
         layer(*(one[:tokens] for one in inputs))

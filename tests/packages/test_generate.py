@@ -1,3 +1,4 @@
+import hashlib
 import inspect
 import json
 import os
@@ -16,8 +17,10 @@ import mirgen as mg
 from mirgen.packages.contents import exported_launchers, package_contents
 from mirgen.packages.folder import find_drift
 from mirgen.packages.loader import Package
+from mirgen.packages.manifest import read_manifest
 from mirgen.packages.spec_files import stock_specs
 from mirgen.plan import kernels as plan
+from mirgen.plan import storage
 from mirgen.plan.storage import from_data, to_data
 
 ONES = np.ones((2, 8), np.float32)
@@ -81,7 +84,25 @@ def tool(*arguments, **options):
 
 
 def test_the_stock_package_is_up_to_date():
-    assert find_drift(ROOT / "generated", package_contents(stock_specs())) == {}, "make generate"
+    contents = package_contents(stock_specs(), pins_products=True)
+    assert find_drift(ROOT / "generated", contents) == {}, "make generate"
+
+
+def test_the_stock_package_pins_every_kernel_that_a_users_would_hold():
+    whole = package_contents(stock_specs())
+    entries = [
+        one
+        for own in read_manifest(ROOT / "generated").operators.values()
+        for one in own["variants"]
+    ]
+    pinned = {name: digest for one in entries for name, digest in one.get("digests", {}).items()}
+    shipped = {
+        f"kernels/{name}": text for name, text in snapshot(ROOT / "generated/kernels").items()
+    }
+    assert {*pinned, *shipped} == {name for name in whole if name.startswith("kernels/")}
+    assert shipped.items() <= whole.items()
+    assert len(shipped) < len(pinned)
+    assert all(hashlib.sha256(whole[name]).hexdigest()[:16] == one for name, one in pinned.items())
 
 
 def test_stored_plans_equal_new_ones():
@@ -101,7 +122,7 @@ def test_a_plan_may_gain_fields(monkeypatch):
     new = to_data(Field("size", 1, later=(8, 64)))
     with pytest.raises(mg.MirgenError, match="upgrade mirgen"):
         from_data(new)
-    monkeypatch.setattr(plan, "Field", Field)
+    monkeypatch.setitem(storage._MAKERS, "Field", Field)
     assert from_data(old) == Field("size", ("*", 2, "rows"))
     assert from_data(new).later == (8, 64)
 
@@ -274,7 +295,7 @@ def test_a_checkout_with_boms_and_crlf_is_the_same_package(package, spec):
         (lambda data: json.dumps(data | {"files": [3]}), "damaged"),
         (lambda data: json.dumps(data | {"files": ["../spec.py"]}), "outside the package"),
         (lambda data: json.dumps(data | {"files": ["/spec.py"]}), "outside the package"),
-        (lambda data: json.dumps({"format": 2}), "upgrade mirgen"),
+        (lambda data: json.dumps({"format": 3}), "upgrade mirgen"),
     ],
 )
 def test_a_bad_manifest_is_explained(tmp_path, package, spec, change, message):

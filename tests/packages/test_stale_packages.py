@@ -60,7 +60,7 @@ def package_of(request, tmp_path, settings):
             manifest = read_manifest(folder)
             for operator in manifest.operators.values():
                 for variant in operator["variants"]:
-                    del variant["meaning"]
+                    del variant["meaning"], variant["plan"]["Plan"]["signature"]
             (folder / MANIFEST).write_text(manifest.text())
         return folder
 

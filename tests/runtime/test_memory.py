@@ -25,7 +25,7 @@ def test_a_million_calls_grow_no_memory(backend):
     assert growth["objects"] < 5000
     assert growth["pool_used"] == growth["pool_reserved"] == 0
     assert growth["of_100_deliberate_leaks"] >= 100
-    # The driver may add a few buffers to its own launch queue. There are thousands of plans.
+    # The driver may add a few buffers to its own launch queue. There are thousands of counts.
     assert growth["device_allocations"] < 10
 
 

@@ -1,4 +1,4 @@
-"""A call that repeats a plan takes a shortcut, which must see all that the general path sees."""
+"""A call like an earlier one skips planning, and must still see all that planning would."""
 
 import gc
 import subprocess
@@ -13,7 +13,6 @@ from support import assert_same, bf16, f32
 
 import mirgen as mg
 from mirgen import ops
-from mirgen.runtime.call import Call
 
 pytestmark = pytest.mark.backends("emulator", "torch_emulator", "cupy", "torch")
 
@@ -33,7 +32,7 @@ def scale():
 
 
 def repeat(call):
-    """The third call is the first that finds a shortcut waiting."""
+    """The third call is the first that finds a recognizer waiting."""
     return [call() for _ in range(3)][-1]
 
 
@@ -41,8 +40,7 @@ def test_a_rotation_of_shapes_needs_no_general_path(backend, scale, monkeypatch)
     x = backend.put(X)
     for count in [1, 2, 3] * 2:
         scale(x[:count], 1.0)
-    monkeypatch.delattr("mirgen.api.launcher.flatten")
-    monkeypatch.delattr(Call, "run")
+    monkeypatch.delattr("mirgen.runtime.calls.Calls.run")
     for start, by in enumerate([2.0, 0.0, -0.0, 3.0, 4.0, 5.0]):
         part = slice(start, start + start % 3 + 1)
         assert backend.get(scale(x[part], by)).tobytes() == (X[part] * f32(by)).tobytes()
@@ -84,7 +82,7 @@ def test_every_check_is_still_made(backend, scale):
 
 def test_the_same_arrays_with_other_numbers_and_after_other_arrays(backend, scale):
     flat, y = backend.put(X.ravel()), backend.put(X[:8])
-    # A start of 1 is not aligned, so it takes the general path.
+    # A start of 1 is not aligned, so it takes another kernel.
     starts = [0, 0, 0, 0, 1, 0, 64, 64, 0]
     for start, by in zip(starts, [2.0, 2.0, 0.0, -0.0, 3.0, 4.0, 4.0, 5.0, 5.0], strict=True):
         scale(flat[start : start + 512].reshape(8, 64), by, out=y)
@@ -147,38 +145,22 @@ def test_no_array_is_kept(backend, scale):
     assert reference() is None
 
 
-def test_varying_token_counts_grow_no_memory(backend, scale, monkeypatch):
-    monkeypatch.setattr("mirgen.api.launcher._MAX_CALLS", 4)
-    x = backend.put(X)
+def test_new_token_counts_grow_no_memory(backend, scale):
+    x = backend.put(np.resize(X, (400, 64)))
 
-    def held_after_a_sweep():
-        for count in range(2, 40):
+    def held_after(counts):
+        for count in counts:
             repeat(lambda count=count: scale(x[:count], 2.0))
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
     try:
-        held = [held_after_a_sweep() for _ in range(3)]
+        before, after = held_after(range(2, 40)), held_after(range(40, 400))
     finally:
         tracemalloc.stop()
-    # The plans of one sweep take ten times as much.
-    assert held[2] - held[1] < 40_000
-
-
-def test_a_dropped_plan_needs_no_cycle_collector(backend, scale):
-    x = backend.put(X)
-    # The frames of the trace hold on to the first plan.
-    scale(x[:1], 2.0)
-    repeat(lambda: scale(x, 2.0))
-    plans = scale._launcher._calls
-    runner = weakref.ref(next(reversed(plans.values())).runner)
-    gc.disable()
-    try:
-        plans.clear()
-        assert runner() is None
-    finally:
-        gc.enable()
+    # One plan takes more.
+    assert after - before < 10_000
 
 
 FORK = """

@@ -18,11 +18,8 @@ from support import CuPyBackend, TorchBackend, f32, normal
 
 import mirgen as mg
 from mirgen import ops
-from mirgen.api import launcher
 from mirgen.backends.cuda.driver import gpu
 
-# Fewer than a launcher usually keeps, since filling its cache is most of the warm-up.
-PLANS_KEPT = 200
 # The warm-up has every size of product, and hardly a count that is measured.
 MOST_TOKENS = 2200
 WARM_COUNTS = [*range(MOST_TOKENS, 32, -10), *range(32, 0, -1)]
@@ -101,7 +98,6 @@ def workloads(backend):
         inputs = [one[:count] for one in routed]
         return lambda: layer(*inputs)
 
-    # The last two take the longest to plan.
     few = COUNTS[::3]
     return [(scale, COUNTS, 840), (norm, COUNTS, 60), (product, few, 20), (experts, few, 20)]
 
@@ -114,9 +110,7 @@ def sweep(work):
 
 
 def measure(backend):
-    launcher._MAX_CALLS = PLANS_KEPT
     work = workloads(backend)
-    # The second call with a plan writes its shortcut, after which the plan has its full size.
     sweep([(prepare, WARM_COUNTS, 2) for prepare, _, _ in work])
     before, started = held(backend), time.perf_counter()
     allocations = device_allocations(lambda: sweep(work))

@@ -8,8 +8,8 @@ from support import bf16, f16, f32, normal
 
 import mirgen as mg
 from mirgen.backends.cuda.driver import gpu
+from mirgen.backends.emulator.device import Emulator
 from mirgen.ir.dims import evaluate
-from mirgen.runtime.execution import Emulator
 
 everywhere = pytest.mark.backends("reference", "emulator", "emulator900", "cupy")
 on_gpu = pytest.mark.backends("cupy")
@@ -102,7 +102,7 @@ def assert_product(actual, exact, dtype=bf16):
 def plan_of(operator, *args, **kwargs):
     given = operator._signature.bind(*args, **kwargs)
     given.apply_defaults()
-    return operator._launcher._plan(tuple(given.arguments.values()), None, None).variant.plan
+    return operator._launcher.variant_for(tuple(given.arguments.values())).plan
 
 
 def chosen(plan, capability, step=0, **sizes):
@@ -118,9 +118,9 @@ def schedules_of(backend, operator, *args, sample=False, **kwargs):
     """
     kernels = [one for one in plan_of(operator, *args, **kwargs).kernels if one.schedule]
     capability = (gpu(0) if backend.name == "cupy" else Emulator()).target.capability
-    names = [one.schedule for one in kernels if capability == 90 or not one.hopper]
+    names = [one.schedule for one in kernels if capability == 90 or not one.needs]
     if backend.name == "emulator900":
-        names = [one.schedule for one in kernels if one.hopper] or names[:1]
+        names = [one.schedule for one in kernels if one.needs] or names[:1]
     if sample and backend.name != "cupy":
         names = list({name.partition("_")[0]: name for name in names}.values())
     assert names

@@ -7,7 +7,7 @@ so layers with equal settings share a graph.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import attrs
@@ -16,7 +16,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from mirgen.api.pytorch import run_while_compiling
 from mirgen.ir import types
-from mirgen.runtime.quantized import QuantizedTensor
+from mirgen.ir.layouts import Layout, layout_named
+from mirgen.runtime.quantized import QuantizedTensor, Traits
 
 Form: TypeAlias = tuple[Any, ...]
 Builder: TypeAlias = Callable[[Iterator[Any]], Any]
@@ -28,8 +29,7 @@ def take_apart(value: Any, values: list[Any], is_out: bool = False) -> Form:
         values.append(value)
         return ("value",)
     if isinstance(value, QuantizedTensor):
-        factor = value._scale_target if is_out else value._global_scale
-        parts = [take_apart(one, values) for one in (value._data, value._scales, factor)]
+        parts = [take_apart(one, values) for one in (value._targets if is_out else value._parts)]
         return ("quantized", constant_form(value._traits), *parts)
     if isinstance(value, tuple):
         return ("tuple", *[take_apart(one, values, is_out) for one in value])
@@ -39,6 +39,8 @@ def take_apart(value: Any, values: list[Any], is_out: bool = False) -> Form:
 def constant_form(value: Any) -> Form:
     if isinstance(value, types.DType):
         return ("type", value.name)
+    if isinstance(value, Layout):
+        return ("layout", value.name)
     if isinstance(value, tuple):
         return ("tuple", *[constant_form(one) for one in value])
     if isinstance(value, (int, float)):
@@ -71,25 +73,18 @@ def builder_of(form: Form) -> Builder:
             builders = [builder_of(one) for one in members]
             return lambda values: tuple([build(values) for build in builders])
         case ("quantized", traits, *parts):
-            known, arrays = _constant(traits), builder_of(("tuple", *parts))
-            return lambda values: quantized(known, arrays(values), borrowed=False)
+            known, arrays = Traits(*_constant(traits)), builder_of(("tuple", *parts))
+            return lambda values: QuantizedTensor._trusted(known, arrays(values), False)
     constant = _constant(form)
     return lambda _: constant
-
-
-def quantized(
-    traits: tuple[Any, ...], parts: Sequence[Any], borrowed: bool
-) -> QuantizedTensor[Any]:
-    data, scales, factor = parts
-    tensor = QuantizedTensor._trusted(traits[0], data, scales, *traits[1:])
-    tensor._take_global_scale(factor, borrowed)
-    return tensor
 
 
 def _constant(form: Form) -> Any:
     match form:
         case ("type", name):
             return types.type_named(name)
+        case ("layout", name):
+            return layout_named(name)
         case ("tuple", *members):
             return tuple(map(_constant, members))
         case ("object", kind, *fields):

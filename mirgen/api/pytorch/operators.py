@@ -16,21 +16,18 @@ from mirgen.api.pytorch.forms import Form, builder_of
 from mirgen.api.pytorch.sizes import empty_result, symbolic_sizing
 from mirgen.api.variant import Variant
 from mirgen.errors import MirgenError
-from mirgen.ir.dims import term_of
-from mirgen.ir.graph import Buffer, QuantizedBuffers, Result
-from mirgen.ir.shapes import Sizing
+from mirgen.ir.formats import PARTS
+from mirgen.plan.signature import Array, QuantizedResult, Result
 from mirgen.runtime.arrays import NEEDS_GRADIENT
-from mirgen.runtime.binding import read_inputs
-from mirgen.runtime.call import results_type
-from mirgen.runtime.outputs import describe_outs
-from mirgen.runtime.quantized import QuantizedTensor
+from mirgen.runtime.outputs import check_out, results_type
+from mirgen.runtime.quantized import QuantizedTensor, Traits
 
 if TYPE_CHECKING:
     from mirgen.api.launcher import Launcher
 
 # Where a result is among an operator's values and, after them, its returns. For a quantized one:
-# the places of its data, scales and global scale, and whether the last is one of the inputs.
-Source: TypeAlias = int | tuple[int, int, int | None, bool]
+# the place of each part, and whether its global scale is one of the inputs.
+Source: TypeAlias = int | tuple[tuple[int | None, ...], bool]
 
 # By name, as attributes: Dynamo reads a dict once, and would miss an operator that came later.
 registered = SimpleNamespace()
@@ -43,20 +40,20 @@ class TorchOperator:
     """Takes the values that `take_apart` found. Returns only the tensors that it allocates."""
 
     def __init__(
-        self, launcher: Launcher, variant: Variant, sample: Sizing, form: Form, kinds: Sequence[str]
+        self, launcher: Launcher, variant: Variant, form: Form, kinds: Sequence[str]
     ) -> None:
-        self._launcher, self._variant, self._sample = launcher, variant, sample
+        self._launcher, self._variant = launcher, variant
         self._build, self._kinds = builder_of(form), kinds
         # With each value's place in its stead.
         arguments, out, workspace = self._build(itertools.count())
         self._places = self._by_name(arguments)
-        # Per returned tensor: its buffer, which result it is of, and which part of that.
-        self._fresh: list[tuple[Buffer, int, str]] = []
-        results = variant.program.results
+        # Per returned tensor: its array, which result it is of, and which part of that.
+        self._fresh: list[tuple[Array, int, str]] = []
+        results = dict(variant.signature.results)
         outs = out if isinstance(out, tuple) else [out] * len(results)
         self.sources = tuple(map(self._source, itertools.count(), results.values(), outs))
         self.traits = tuple(
-            (one.format, one.layout, one.bank) if isinstance(one, QuantizedBuffers) else None
+            Traits(one.format, one.layout, one.bank) if isinstance(one, QuantizedResult) else None
             for one in results.values()
         )
         is_named = bool(results) and "" not in results
@@ -67,35 +64,35 @@ class TorchOperator:
         return dict(zip(self._variant.declaration.signature.parameters, arguments, strict=True))
 
     def _source(self, index: int, result: Result, out: Any) -> Source:
-        def place(buffer: Buffer, part: str = "") -> int:
+        def place(array: Array, part: str = "") -> int:
             given: int | None = getattr(out, part) if part and out is not None else out
             if given is not None:
                 return given
-            self._fresh.append((buffer, index, part))
+            if array.role != "output":
+                return self._place_of(array)
+            self._fresh.append((array, index, part))
             return len(self._kinds) + len(self._fresh) - 1
 
-        if not isinstance(result, QuantizedBuffers):
-            return place(result)
-        data, scales = place(result.data, "data"), place(result.scales, "scales")
-        factor = result.global_scale
-        if factor is None:
-            return (data, scales, None, False)
-        if factor.role == "output" or (out is not None and out.global_scale is not None):
-            return (data, scales, place(factor, "global_scale"), False)
-        return (data, scales, self._place_of(factor), True)
+        signature = self._variant.signature
+        if isinstance(result, str):
+            return place(signature.array(result))
+        arrays = {part: signature.array(name) for part, name in result.parts.items()}
+        places = tuple(place(arrays[part], part) if part in arrays else None for part in PARTS)
+        factor = arrays.get("global_scale")
+        is_input = factor is not None and factor.role != "output"
+        return places, is_input and (out is None or out.global_scale is None)
 
-    def _place_of(self, buffer: Buffer) -> Any:
-        parameter, _, part = buffer.name.partition(".")
-        return getattr(self._places[parameter], part) if part else self._places[parameter]
+    def _place_of(self, array: Array) -> int:
+        parameter, _, part = array.name.partition(".")
+        place: int = getattr(self._places[parameter], part) if part else self._places[parameter]
+        return place
 
     def _written(self, outs: Sequence[Any], workspace: Any) -> Iterator[int | None]:
         yield workspace
-        yield from (
-            self._place_of(one) for one in self._variant.program.buffers if one.role == "mutable"
-        )
+        arrays = self._variant.signature.arrays
+        yield from (self._place_of(one) for one in arrays if one.role == "mutable")
         for out in outs:
-            is_quantized = isinstance(out, QuantizedTensor)
-            yield from (out.data, out.scales, out.global_scale) if is_quantized else (out,)
+            yield from out._parts if isinstance(out, QuantizedTensor) else (out,)
 
     def _schema(self, written: set[int | None]) -> str:
         parameters = [
@@ -106,10 +103,7 @@ class TorchOperator:
 
     def _register(self, schema: str) -> str:
         # PyTorch's caches on disk know an operator by its name, so other results need another.
-        fresh = [
-            (one.dtype, [*map(term_of, one.shape)], one.addressing, one.bank)
-            for one, _, _ in self._fresh
-        ]
+        fresh = [(one.dtype, one.shape, one.layout, one.bank) for one, _, _ in self._fresh]
         digest = hashlib.sha256(repr((self._variant.label, schema, fresh)).encode()).hexdigest()
         stem = f"{self._variant.declaration.name.lstrip('_')}_{digest[:8]}"
         names = (f"{stem}_{count}" if count else stem for count in itertools.count())
@@ -130,9 +124,9 @@ class TorchOperator:
 
     def _fake(self, *values: Any) -> Any:
         given = self._by_name(self._build(iter(values))[0])
-        sizing = symbolic_sizing(self._variant, self._sample, given)
+        sizing = symbolic_sizing(self._variant.signature, given)
         device = next((one.device for one in values if isinstance(one, torch.Tensor)), "cpu")
-        return _returns([empty_result(buffer, sizing, device) for buffer, _, _ in self._fresh])
+        return _returns([empty_result(array, sizing, device) for array, _, _ in self._fresh])
 
 
 def _returns(tensors: list[Any]) -> Any:
@@ -145,18 +139,15 @@ def operator_for(
     """`samples` has a number, or a tensor's type, shape and need of a gradient, for each value."""
     if has_stream:
         raise MirgenError("under torch.compile it runs on the current stream, and takes no stream")
-    declaration = launcher.declaration
     arguments, out, _ = builder_of(form)(map(_stand_in, samples))
-    given = dict(zip(declaration.signature.parameters, arguments, strict=True))
     if any(isinstance(one, tuple) and one[2] for one in samples):
         raise MirgenError(f"an argument {NEEDS_GRADIENT}")
-    inputs = read_inputs(declaration, given, itertools.count())
-    variant = launcher.variant(inputs.settings)
-    describe_outs(tuple(variant.program.results), out, itertools.count())
+    variant = launcher.variant_for(arguments)
+    check_out(variant.signature.keys, out)
     kinds = tuple({tuple: "Tensor", int: "SymInt", float: "float"}[type(one)] for one in samples)
     key = (variant, form, kinds)
     if key not in _operators:
-        _operators[key] = TorchOperator(launcher, variant, inputs.sizing, form, kinds)
+        _operators[key] = TorchOperator(launcher, variant, form, kinds)
     return _operators[key]
 
 

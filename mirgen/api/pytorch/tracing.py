@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx.experimental import symbolic_shapes
 
-from mirgen.api.pytorch.forms import constant_form, quantized, take_apart
+from mirgen.api.pytorch.forms import constant_form, take_apart
 from mirgen.api.pytorch.operators import Source, registered
+from mirgen.runtime.quantized import QuantizedTensor
 
 if TYPE_CHECKING:
     from mirgen.api.launcher import Launcher
@@ -57,10 +58,10 @@ def _sample(value: Any) -> Any:
 def _result(source: Source, traits: Any, out: Any, values: list[Any]) -> Any:
     if isinstance(source, int):
         return values[source]
-    data, scales, place, borrowed = source
-    factor = None if place is None else values[place]
-    factor = float(factor) if isinstance(factor, int) else factor
+    places, borrowed = source
+    parts = [None if place is None else values[place] for place in places]
+    factor = float(parts[-1]) if isinstance(parts[-1], int) else parts[-1]
     if out is None:
-        return quantized(traits, (values[data], values[scales], factor), borrowed)
-    out._take_global_scale(factor, borrowed)
+        return QuantizedTensor._trusted(traits, (*parts[:-1], factor), borrowed)
+    out._hold((*out._parts[:-1], factor), borrowed)
     return out

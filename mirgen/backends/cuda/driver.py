@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import (
     byref,
@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any
 from mirgen.backends.cache.cubins import fetch_cubin
 from mirgen.backends.cuda.libcuda import Constant, LaunchAttribute, LaunchConfig, check, fetch
 from mirgen.backends.cuda.libcuda import api as api
-from mirgen.backends.cuda.tensor_maps import Matrices, encode_for_gpu
+from mirgen.backends.cuda.tensor_maps import map_encoder
+from mirgen.backends.device import Geometry
 from mirgen.errors import MirgenError
 from mirgen.plan.targets import target_of
 
@@ -71,25 +72,26 @@ class Gpu:
         attribute = Constant[f"DEVICE_ATTRIBUTE_{name}"]
         return int(fetch(c_int, self._api.cuDeviceGetAttribute, attribute, self._device))
 
-    def is_current(self) -> bool:
-        context = c_void_p()
-        return not self._api.cuCtxGetCurrent(byref(context)) and context.value == self._context
-
     def context_test(self) -> Callable[[], bool]:
-        """A quicker `is_current`, for one thread at a time."""
         get_current, context = self._api.cuCtxGetCurrent, c_void_p()
         reference = byref(context)
         return lambda: not get_current(reference) and context.value == self._context
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def push_context(self) -> None:
         if self._context < 0:
             self._context = fetch(c_void_p, self._api.cuDevicePrimaryCtxRetain, self._device)
         check(self._api.cuCtxPushCurrent_v2(c_void_p(self._context)))
+
+    def pop_context(self) -> None:
+        self._api.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        self.push_context()
         try:
             yield
         finally:
-            self._api.cuCtxPopCurrent_v2(byref(c_void_p()))
+            self.pop_context()
 
     @contextmanager
     def _outside_capture(self) -> Iterator[None]:
@@ -132,9 +134,9 @@ class Gpu:
             check(cuda.cuFuncSetAttribute(function, limit, most))
 
     def launcher(
-        self, function: Any, grid: int, block: tuple[int, int], shared_bytes: int, parameters: int
-    ) -> Callable[[Any], None]:
-        config = LaunchConfig((grid, 1, 1), (*block, 1), shared_bytes)
+        self, function: Any, block: tuple[int, int], parameters: int
+    ) -> tuple[Callable[[Any], None], Geometry]:
+        config = LaunchConfig((1, 1, 1), (*block, 1))
         if self.overlaps_launches and self._can_overlap:
             early = Constant.LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             config.attributes, config.attribute_count = pointer(LaunchAttribute(early, (1,))), 1
@@ -150,12 +152,10 @@ class Gpu:
             if status := launch(reference, kernel, arguments, None):
                 check(status)
 
-        return run
+        return run, memoryview(config).cast("B").cast("I")
 
-    def tensor_map(self, address: int, matrices: Matrices, box: tuple[int, int]) -> bytes:
-        # A repeated call writes its maps before it looks at the context.
-        with self.current():
-            return encode_for_gpu(self._api, address, matrices, box)
+    def map_encoder(self, box_bytes: int) -> Callable[[int, Sequence[int]], bytes]:
+        return map_encoder(self._api, box_bytes)
 
     def _is_capturing(self, stream: int) -> bool:
         status = c_int()

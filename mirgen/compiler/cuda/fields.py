@@ -7,6 +7,10 @@ from collections.abc import Iterable
 from mirgen.compiler.cuda.text import Namer, size_code, stored_type
 from mirgen.ir.dims import Term, dims_in, term_of
 from mirgen.ir.graph import Buffer
+from mirgen.ir.layouts import (
+    FACTOR,
+    IDS,
+)
 from mirgen.ir.types import DType
 from mirgen.plan.kernels import Field
 
@@ -75,9 +79,9 @@ class Fields:
 
 
 def address_field(buffer: Buffer, writes: bool) -> tuple[Field, str]:
-    if buffer.addressing == "ids":
+    if buffer.layout is IDS:
         return Field("ids", buffer.name), "Ids"
-    if buffer.addressing == "factor":
+    if buffer.layout is FACTOR:
         return Field("factor", buffer.name), "Factor"
     return Field("pointer", buffer.name), pointer_type(buffer, writes)
 

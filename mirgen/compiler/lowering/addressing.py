@@ -10,6 +10,11 @@ from mirgen.compiler.lowering.locals import Local, Locals, merge
 from mirgen.compiler.lowering.positions import Coordinate, Position
 from mirgen.ir.dims import Shape, ceil_divide, join, product, term_of
 from mirgen.ir.graph import Buffer
+from mirgen.ir.layouts import (
+    FACTOR,
+    LINEAR,
+    TILED,
+)
 
 _WIDEST_ACCESS = 16
 
@@ -23,7 +28,7 @@ def factor(coordinate: Coordinate) -> str:
 def contiguous_run(buffer: Buffer) -> int:
     """How many elements are sure to lie side by side."""
     last = buffer.shape[-1] if buffer.shape else 1
-    return last if buffer.addressing == "dense" and isinstance(last, int) else 1
+    return last if buffer.layout is LINEAR and isinstance(last, int) else 1
 
 
 class Addresses:
@@ -40,13 +45,13 @@ class Addresses:
     def pointer(self, buffer: Buffer, position: Position, width: int) -> str:
         """Of `width` neighbouring elements of a buffer that is not ids or a factor."""
         coordinates = position.coordinates(buffer.shape)
-        if buffer.addressing == "scales":
+        if buffer.layout.is_described:
             row = self._flat_row(coordinates[:-1], buffer.shape[:-1])
             offset = f"{self._fields.layout(buffer)}.offset({row}, {coordinates[-1]})"
             return f"{self.base(buffer)} + {offset}"
-        if buffer.addressing == "tiled":
+        if buffer.layout.is_tiled:
             matrix, row = self.tiles(buffer, coordinates)
-            tiles = ceil_divide(term_of(buffer.shape[-1]), 4)
+            tiles = ceil_divide(term_of(buffer.shape[-1]), TILED.COLUMNS)
             return f"{matrix} + tiled_offset({row}, {coordinates[-1]}, {tiles})"
         self.align(buffer, width * buffer.dtype.bits // 8)
         across, along = self._offsets(buffer, coordinates)
@@ -65,7 +70,7 @@ class Addresses:
     def element(self, buffer: Buffer, position: Position) -> str:
         """The value of one id or factor."""
         coordinates = position.coordinates(buffer.shape)
-        if buffer.addressing == "factor":
+        if buffer.layout is FACTOR:
             return f"{self.base(buffer)}[{coordinates[0] if coordinates else 0}]"
         self.align(buffer, 1)
         across, along = self._offsets(buffer, coordinates)
@@ -97,8 +102,16 @@ class Addresses:
         row = self._flat_row(coordinates[first:-1], buffer.shape[first:-1])
         if not buffer.bank:
             return self.base(buffer), row
-        row_tiles = ceil_divide(product(buffer.shape[1:-1]), 128)
-        size = join("*", row_tiles, join("*", ceil_divide(term_of(buffer.shape[-1]), 4), 512))
+        row_tiles = ceil_divide(product(buffer.shape[1:-1]), TILED.ROWS)
+        size = join(
+            "*",
+            row_tiles,
+            join(
+                "*",
+                ceil_divide(term_of(buffer.shape[-1]), TILED.COLUMNS),
+                TILED.ROWS * TILED.COLUMNS,
+            ),
+        )
         matrix = f"i64({coordinates[0]}) * {self._fields.size(size, enclosed=True)}"
         return f"{self.base(buffer)} + {matrix}", row
 

@@ -5,65 +5,66 @@ import numpy as np
 from mirgen.compiler.cuda.text import literal, stored_type
 from mirgen.compiler.lowering.locals import Formula
 from mirgen.ir.graph import Node
+from mirgen.ir.ops import Op
 from mirgen.ir.types import f32, i64
 
 _INFIX = {
-    "add": "{} + {}",
-    "subtract": "{} - {}",
-    "multiply": "{} * {}",
-    "divide": "{} / {}",
-    "negate": "-{}",
-    "and": "{} & {}",
-    "or": "{} | {}",
-    "xor": "{} ^ {}",
-    "invert": "~{}",
-    "less": "{} < {}",
-    "less_equal": "{} <= {}",
-    "equal": "{} == {}",
-    "not_equal": "{} != {}",
-    "where": "{} ? {} : {}",
+    Op.ADD: "{} + {}",
+    Op.SUBTRACT: "{} - {}",
+    Op.MULTIPLY: "{} * {}",
+    Op.DIVIDE: "{} / {}",
+    Op.NEGATE: "-{}",
+    Op.AND: "{} & {}",
+    Op.OR: "{} | {}",
+    Op.XOR: "{} ^ {}",
+    Op.INVERT: "~{}",
+    Op.LESS: "{} < {}",
+    Op.LESS_EQUAL: "{} <= {}",
+    Op.EQUAL: "{} == {}",
+    Op.NOT_EQUAL: "{} != {}",
+    Op.WHERE: "{} ? {} : {}",
 }
 _CALLS = {
-    "abs": "fabsf({})",
-    "minimum": "min_nan({}, {})",
-    "maximum": "max_nan({}, {})",
-    "exp": "exp_approx({})",
-    "log": "logf({})",
-    "sqrt": "sqrtf({})",
-    "rsqrt": "rsqrt_approx({})",
-    "tanh": "tanh_approx({})",
-    "sigmoid": "sigmoid({})",
-    "silu": "silu({})",
-    "gelu_erf": "gelu_erf({})",
-    "gelu_tanh": "gelu_tanh({})",
-    "e4m3_code": "i64(e4m3::code({}))",
-    "e4m3_value": "e4m3::unpack({}, 0)",
-    "e8m0_value": "e8m0_value({})",
-    "e8m0_rceil": "i64(e8m0_scale<{detail}, true>({}))",
-    "e8m0_floor": "i64(e8m0_scale<{detail}, false>({}))",
+    Op.ABS: "fabsf({})",
+    Op.MINIMUM: "min_nan({}, {})",
+    Op.MAXIMUM: "max_nan({}, {})",
+    Op.EXP: "exp_approx({})",
+    Op.LOG: "logf({})",
+    Op.SQRT: "sqrtf({})",
+    Op.RSQRT: "rsqrt_approx({})",
+    Op.TANH: "tanh_approx({})",
+    Op.SIGMOID: "sigmoid({})",
+    Op.SILU: "silu({})",
+    Op.GELU_ERF: "gelu_erf({})",
+    Op.GELU_TANH: "gelu_tanh({})",
+    Op.E4M3_CODE: "i64(e4m3::code({}))",
+    Op.E4M3_VALUE: "e4m3::unpack({}, 0)",
+    Op.E8M0_VALUE: "e8m0_value({})",
+    Op.E8M0_RCEIL: "i64(e8m0_scale<{detail}, true>({}))",
+    Op.E8M0_FLOOR: "i64(e8m0_scale<{detail}, false>({}))",
 }
 # Unsigned arithmetic wraps as NumPy's does, where signed overflow would be undefined.
 _INTEGER_CALLS = {
-    "add": "i64(u64({}) + {})",
-    "subtract": "i64(u64({}) - {})",
-    "multiply": "i64(u64({}) * {})",
-    "negate": "i64(-u64({}))",
-    "abs": "max({0}, i64(-u64({0})))",
-    "minimum": "min({}, {})",
-    "maximum": "max({}, {})",
-    "floor_divide": "floor_divide({}, {})",
-    "remainder": "floor_remainder({}, {})",
-    "shift_left": "shift_left({}, {})",
-    "shift_right": "shift_right({}, {})",
+    Op.ADD: "i64(u64({}) + {})",
+    Op.SUBTRACT: "i64(u64({}) - {})",
+    Op.MULTIPLY: "i64(u64({}) * {})",
+    Op.NEGATE: "i64(-u64({}))",
+    Op.ABS: "max({0}, i64(-u64({0})))",
+    Op.MINIMUM: "min({}, {})",
+    Op.MAXIMUM: "max({}, {})",
+    Op.FLOOR_DIVIDE: "floor_divide({}, {})",
+    Op.REMAINDER: "floor_remainder({}, {})",
+    Op.SHIFT_LEFT: "shift_left({}, {})",
+    Op.SHIFT_RIGHT: "shift_right({}, {})",
 }
 
 
 def elementwise(node: Node, operands: list[str]) -> Formula:
-    if node.op == "cast":
+    if node.op is Op.CAST:
         return Formula(_cast(node).format(*operands))
     if node.dtype.kind == "int" and node.op in _INTEGER_CALLS:
         return Formula(_INTEGER_CALLS[node.op].format(*operands))
-    if node.dtype.kind == "bool" and node.op == "invert":
+    if node.dtype.kind == "bool" and node.op is Op.INVERT:
         return Formula(f"!{operands[0]}", simple=False)
     if node.op in _INFIX:
         return Formula(_INFIX[node.op].format(*operands), simple=False)

@@ -23,14 +23,18 @@ from mirgen.compiler.lowering.index import Index, abbreviate
 from mirgen.compiler.lowering.locals import ELEMENT_NUMBER, Formula, Listed, Local, Locals, affine
 from mirgen.compiler.lowering.positions import Coordinate, Position, windows
 from mirgen.ir.dims import Size, static_size, term_of
-from mirgen.ir.graph import Buffer, Node, divides_exactly
+from mirgen.ir.graph import Buffer, Node
+from mirgen.ir.layouts import (
+    FACTOR,
+    IDS,
+)
+from mirgen.ir.ops import ELEMENTWISE, UNIFORM, Op
 from mirgen.ir.types import DType, u8
 
 # A graph that needs more than this computes its values over and over, so it is refused early.
 _LOCALS_PER_NODE, _SPARE_LOCALS = 8, 15_000
 # Each rearrangement may double an index's code, unless a variable takes its place.
 _LONGEST_INDEX = 16
-_UNIFORM = frozenset({"constant", "scalar", "size"})
 
 Element: TypeAlias = tuple[Local, int]
 Fragments: TypeAlias = dict[tuple[Position, int], Local]
@@ -52,18 +56,18 @@ class Lowering:
         self.fields = fields
         self.addresses = addresses
         self.loads: dict[Local, Access] = {}
-        self.rules: dict[str, Rule] = {
-            "load": self._load,
-            "constant": self._constant,
-            "scalar": self._scalar,
-            "size": self._size,
-            "iota": self._iota,
-            "reshape": self._reshape,
-            "view": self._view,
-            "concat": self._concat,
-            "gather": self._gather,
-            "decode": self._decode,
-            "encode": self._encode,
+        self.rules: dict[Op, Rule] = {
+            Op.LOAD: self._load,
+            Op.CONSTANT: self._constant,
+            Op.SCALAR: self._scalar,
+            Op.SIZE: self._size,
+            Op.IOTA: self._iota,
+            Op.RESHAPE: self._reshape,
+            Op.VIEW: self._view,
+            Op.CONCAT: self._concat,
+            Op.GATHER: self._gather,
+            Op.DECODE: self._decode,
+            Op.ENCODE: self._encode,
         }
         self._names = names
         self._nodes = 0
@@ -71,7 +75,7 @@ class Lowering:
         self._packings: dict[tuple[Local, DType], Local] = {}
 
     def fragment(self, node: Node, position: Position, width: int) -> Local:
-        if node.op in _UNIFORM:
+        if node.op in UNIFORM:
             position = Position((), Index())
         elif position.index.length > _LONGEST_INDEX:
             position = Position(position.rows, abbreviate(position.index, self.locals))
@@ -81,7 +85,7 @@ class Lowering:
             if len(self.locals.all) > _SPARE_LOCALS + _LOCALS_PER_NODE * self._nodes:
                 raise TooMuchCodeError
             name = self._names.get(node)
-            hint = name or (node.detail.name if node.op == "load" else node.op)
+            hint = name or (node.buffer.name if node.op is Op.LOAD else node.op)
             local = self.locals.new(hint, wide_type(node.dtype), width, position.spread)
             local.named = name is not None
             if node.inputs and not node.location.text.startswith(("@", "def ")):
@@ -123,7 +127,7 @@ class Lowering:
     def define(self, node: Node, fragments: Fragments) -> None:
         """Defines these fragments, and any narrower ones that they fall into."""
         fragments = self._fragments[node] = fragments | self._fragments.get(node, {})
-        rule = self.rules.get(node.op, self._elementwise)
+        rule = self._elementwise if node.op in ELEMENTWISE else self.rules[node.op]
         while pending := [item for item in fragments.items() if item[1].definition is None]:
             for (position, _), local in pending:
                 rule(node, position, local)
@@ -162,11 +166,11 @@ class Lowering:
         local.named, local.hint, local.is_alias = False, f"{local.hint}_values", True
 
     def _load(self, node: Node, position: Position, local: Local) -> None:
-        buffer: Buffer = node.detail
+        buffer = node.buffer
         if self.narrows(node, position, local, contiguous_run(buffer)):
             return
         guard = " && ".join(guards(position))
-        if buffer.addressing in ("ids", "factor"):
+        if buffer.layout in (IDS, FACTOR):
             code = self.addresses.element(buffer, position)
             local.definition = Formula(f"{guard} ? {code} : 0" if guard else code, not guard)
             loaded = local
@@ -182,15 +186,15 @@ class Lowering:
         self.loads[loaded] = Access(buffer, position, local.width)
 
     def _constant(self, node: Node, _: Position, local: Local) -> None:
-        code = literal(node.detail, node.dtype)
+        code = literal(node.value, node.dtype)
         local.definition = Formula(f"({code})" if code.startswith("-") else code)
 
     def _scalar(self, node: Node, _: Position, local: Local) -> None:
-        code = self.fields.scalar(node.detail, node.dtype)
+        code = self.fields.scalar(node.parameter, node.dtype)
         local.definition = Formula(code if node.dtype.kind == "float" else f"i64({code})")
 
     def _size(self, node: Node, _: Position, local: Local) -> None:
-        local.definition = Formula(self.fields.size(node.detail, enclosed=True))
+        local.definition = Formula(self.fields.size(node.term, enclosed=True))
 
     def _iota(self, _: Node, position: Position, local: Local) -> None:
         first = position.rows[0] if position.rows else position.index
@@ -200,12 +204,16 @@ class Lowering:
 
     def _elementwise(self, node: Node, position: Position, local: Local) -> None:
         operands = [
-            self.fragment(source, position, 1 if source.op in _UNIFORM else local.width)
+            self.fragment(source, position, 1 if source.op in UNIFORM else local.width)
             for source in node.inputs
         ]
         local.definition = expressions.elementwise(node, [operand.each for operand in operands])
         first = operands[0]
-        if node.op == "cast" and first.type == local.type == "float" and first.width == local.width:
+        if (
+            node.op is Op.CAST
+            and first.type == local.type == "float"
+            and first.width == local.width
+        ):
             local.unrounded = (first, node.dtype)
 
     def _reshape(self, node: Node, position: Position, local: Local) -> None:
@@ -218,7 +226,7 @@ class Lowering:
             walked = [
                 _walk(coordinate, *walk)
                 for coordinate, walk in zip(
-                    position.coordinates(node.shape), node.detail, strict=True
+                    position.coordinates(node.shape), node.walks, strict=True
                 )
             ]
             return Position.of(walked, source.shape)
@@ -236,7 +244,7 @@ class Lowering:
         local.definition = _gathered(self.elements(source, positions))
 
     def _concat(self, node: Node, position: Position, local: Local) -> None:
-        axis: int = node.detail
+        axis = node.axis
         sizes = [int(piece.shape[axis]) for piece in node.inputs]
         unit = math.gcd(*sizes)
         places = [(position + i).coordinates(node.shape) for i in range(local.width)]
@@ -265,7 +273,7 @@ class Lowering:
 
     def _gather(self, node: Node, position: Position, local: Local) -> None:
         table, ids = node.inputs
-        axis: int = node.detail
+        axis = node.axis
         if self.narrows(node, position, local, static_size(table.shape[axis + 1 :])):
             return
         coordinates = position.coordinates(node.shape)
@@ -275,7 +283,7 @@ class Lowering:
         picked = self.entry(row, size)
         moved = Position.of([*coordinates[:axis], picked, *coordinates[after:]], table.shape)
         found = self.fragment(table, moved, local.width).each
-        if picked is row and table.op == "load":
+        if picked is row and table.op is Op.LOAD:
             local.definition = Formula(found)  # The load is guarded, and gives zero itself.
         else:
             local.definition = Formula(f"{row} >= 0 ? {found} : 0", simple=False)
@@ -296,21 +304,21 @@ class Lowering:
         return Index.of(clamped)
 
     def _decode(self, node: Node, position: Position, local: Local) -> None:
-        per_byte = 8 // node.detail.bits
+        per_byte = 8 // node.element.bits
         start = Position(position.rows, position.index // per_byte)
         data = self.fragment(node.inputs[0], start, max(1, local.width // per_byte))
         slot = ELEMENT_NUMBER if local.width > 1 else position.index % per_byte
-        local.definition = Formula(f"decode<{node.detail}>({self.packed(data, u8)}, {slot})")
+        local.definition = Formula(f"decode<{node.element}>({self.packed(data, u8)}, {slot})")
 
     def _encode(self, node: Node, position: Position, local: Local) -> None:
-        format = node.detail
-        block = format.block or node.inputs[0].shape[-1]
+        format = node.format
+        block = format.block or int(node.inputs[0].shape[-1])
         if self.narrows(node, position, local, block // format.per_byte):
             return
         start = Position(position.rows, position.index * format.per_byte)
         values = self.fragment(node.inputs[0], start, local.width * format.per_byte).array
         divisor = self.fragment(node.inputs[1], start, 1)
-        if divides_exactly(format):
+        if format.divides_exactly:
             code = f"quantize_by_e8m0<{format.element}>({values}, {divisor})"
         else:
             amax = self.fragment(node.inputs[2], start, 1)

@@ -36,7 +36,7 @@ def store_statement(lowering: Lowering, store: Store, position: Position, width:
         held.append(lowering.checked_id(store.at, place, Extent(product(leading))))
         conditions.append(f"{held[-1]} >= 0")
         coordinates = [*_unravel(lowering, held[-1], leading), *coordinates[rank:]]
-    if buffer.addressing == "tiled":
+    if buffer.layout.is_tiled:
         matrix, row = addresses.tiles(buffer, coordinates)
         code = f"store_tiled<{int(buffer.shape[-1])}>({matrix}, {row}, {coordinates[-1]}, {value});"
     else:

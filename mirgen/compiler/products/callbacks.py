@@ -20,6 +20,7 @@ from mirgen.compiler.rows.cooperation import guarded
 from mirgen.compiler.rows.kernel import RESERVED
 from mirgen.ir.dims import Size
 from mirgen.ir.graph import Buffer, Grouping, Node, Store, reachable
+from mirgen.ir.ops import Op
 
 # The names that templates/matmul/base.cu.j2 gives these functions.
 _GIVEN = frozenset(
@@ -69,7 +70,7 @@ class Callbacks:
         lowering = self._start()
         row = _coordinate(lowering.locals.new("row", "i64"), x.shape[0])
         table, roots, condition = x, [], ""
-        if x.op == "gather":
+        if x.op is Op.GATHER:
             table, ids = x.inputs
             id = lowering.checked_id(ids, Position.of([row], ids.shape), table.shape[0])
             row, roots, condition = (
@@ -78,7 +79,7 @@ class Callbacks:
                 f"{id} < 0 ? nullptr : ",
             )
         pointer = lowering.addresses.pointer(
-            table.detail, Position.of([row, Index()], table.shape), 8
+            table.buffer, Position.of([row, Index()], table.shape), 8
         )
         return _returning(lowering, roots, condition + pointer)
 
@@ -102,7 +103,7 @@ class Callbacks:
             )
             for number, (node, gain) in enumerate(gains.items())
         }
-        if (grouping := first.detail.grouping) is not None:
+        if (grouping := first.product.grouping) is not None:
             known[grouping.group] = Formula("i64(tile.group)")
             known[grouping.matrix] = Formula("i64(tile.matrix)")
             known[grouping.member] = Formula("true")

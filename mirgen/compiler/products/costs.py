@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from mirgen.compiler.products.tiling import PANEL, Problem, Tiling
+from mirgen.compiler.products.tiling import Problem, Tiling
+from mirgen.ir.packing import PANEL
 
 MULTIPROCESSORS = 132
 # How many clusters of each size get multiprocessors to themselves. One cannot span two of the

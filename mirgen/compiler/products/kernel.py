@@ -17,11 +17,16 @@ from mirgen.compiler.fusion import Job, jobs_of, products_in, same_rows
 from mirgen.compiler.products.fingerprint import fingerprint
 from mirgen.compiler.products.rules import Rule, choose_products
 from mirgen.compiler.products.shared_callbacks import Lowered, SharedCallbacks
-from mirgen.compiler.products.tiling import PANEL, Pass, Problem, Tiling
+from mirgen.compiler.products.tiling import Pass, Problem, Tiling
 from mirgen.compiler.rows.kernel import RESERVED
 from mirgen.ir.dims import Term, ceil_divide, join, spell, term_of
 from mirgen.ir.graph import Node, Program, RowLaunch, reachable
-from mirgen.ir.types import e4m3, f16, nvfp4
+from mirgen.ir.layouts import (
+    PACKED,
+)
+from mirgen.ir.ops import Op
+from mirgen.ir.packing import PANEL
+from mirgen.ir.types import e4m3, f16
 from mirgen.plan.kernels import Field, Kernel
 
 # What a block knows of its first tile while the kernel before is still running.
@@ -31,7 +36,7 @@ _FirstTile: TypeAlias = Literal["settled", "guessed", "late"]
 def problem_of(launch: RowLaunch) -> Problem:
     jobs = jobs_of(launch)
     first = jobs[0].products[0]
-    grouping = first.detail.grouping
+    grouping = first.product.grouping
     return Problem(
         rows=term_of(first.shape[0]),
         columns=term_of(first.shape[1]),
@@ -79,7 +84,11 @@ def _write(
             written[rule.tiling] = writer.kernel(first_tile)
         kernels.append(
             attrs.evolve(
-                written[rule.tiling], limit=rule.limit, hopper=rule.hopper, reason=rule.reason
+                written[rule.tiling],
+                limit=rule.limit,
+                reason=rule.reason,
+                needs=90 if rule.hopper else None,
+                replaced_on=(90,) if rule.hopper is False else (),
             )
         )
     return kernels
@@ -91,12 +100,12 @@ def _first_tile(launch: RowLaunch, previous: RowLaunch | None) -> _FirstTile:
     So the groups are settled if that kernel does not write them, and cannot have been left out for
     having no work when this has some.
     """
-    if (grouping := products_in(launch.roots)[0].detail.grouping) is None:
+    if (grouping := products_in(launch.roots)[0].product.grouping) is None:
         return "settled"
     own = problem_of(launch)
     read = reachable([grouping.offsets, grouping.rows, grouping.indices])
     written = {store.buffer for store in previous.stores} if previous else set()
-    if any(node.op == "load" and node.detail in written for node in read):
+    if any(node.op is Op.LOAD and node.buffer in written for node in read):
         return "late"
     if previous and products_in(previous.roots):
         before = problem_of(previous)
@@ -119,14 +128,14 @@ def _passes(job: Job) -> Iterator[Sequence[Node]]:
 
 def _describe(products: Sequence[Node]) -> Pass:
     x, data = products[0].inputs[:2]
-    format = products[0].detail.format
+    format = products[0].product.format
     return Pass(
         length=int(x.shape[1]),
         products=len(products),
         bits=format.element.bits if format else 16,
         block=format.block if format else None,
-        packed=data.detail.addressing == "packed",
-        gathers=x.op == "gather",
+        packed=data.buffer.layout is PACKED,
+        gathers=x.op is Op.GATHER,
         # An e8m0 scale may not fit in f16.
         scales_sums=format is not None and format.scale is not e4m3 and x.dtype is f16,
     )
@@ -135,10 +144,11 @@ def _describe(products: Sequence[Node]) -> Pass:
 def _gain(product: Node) -> int:
     """What the decoding of templates/device/weights.cuh leaves out of the sums."""
     own = _describe([product])
-    if own.bits != 4 or own.scales_sums:
+    format = product.product.format
+    if format is None or own.bits != 4 or own.scales_sums:
         return 1
     if own.packed:
-        return 2**7 if own.block == nvfp4.block else 2**16
+        return 2**7 if format.scale is e4m3 else 2**16
     return 2**7 if product.inputs[0].dtype is f16 else 2**5
 
 
@@ -163,7 +173,7 @@ class _Writer:
         program, declaration = self._program, self._launch.declaration
         problem, tiling, fields = self._problem, self._tiling, self._fields
         first = self._jobs[0].products[0]
-        grouping = first.detail.grouping
+        grouping = first.product.grouping
         context = {
             "jobs": [self._job(number, job) for number, job in enumerate(self._jobs)],
             "group_at": self._callbacks.group_at(grouping) if grouping else None,
@@ -247,7 +257,7 @@ class _Writer:
         }
 
     def _pass(self, name: str, first_product: int, products: Sequence[Node]) -> dict[str, Any]:
-        own, x, format = _describe(products), products[0].inputs[0], products[0].detail.format
+        own, x, format = _describe(products), products[0].inputs[0], products[0].product.format
         pitch = self._tiling.pitch(own)
         any_order = not self._tiling.uses_wgmma and not own.scales_sums
         codes = {
@@ -262,11 +272,11 @@ class _Writer:
         tile_rows = self._tiling.tile_rows(self._problem)
         weights = [self._weights(product, own) for product in products]
         names = " and ".join(
-            product.inputs[1].detail.name.removesuffix(".data") for product in products
+            product.inputs[1].buffer.name.removesuffix(".data") for product in products
         )
         return {
             "name": name,
-            "comment": f"Rows of {(x.inputs[0] if own.gathers else x).detail.name} times {names}",
+            "comment": f"Rows of {(x.inputs[0] if own.gathers else x).buffer.name} times {names}",
             "codes": codes,
             "scales": scales,
             "packed": own.packed,
@@ -292,20 +302,20 @@ class _Writer:
         if own.packed:
             parts["scales"] = self._matrices(product.inputs[2])
         elif own.block:
-            buffer = product.inputs[2].detail
+            buffer = product.inputs[2].buffer
             parts["scales"] = ("const u8*", self._fields.address(buffer, writes=False))
             parts["layout"] = ("const ScaleLayout&", self._fields.layout(buffer))
         return parts
 
     def _matrices(self, load: Node) -> tuple[str, str]:
-        name = load.detail.name
+        name = load.buffer.name
         self._callbacks.alignments[name] = 16
         return "const Matrices&", self._fields.add(
             Field("matrices", name), "Matrices", f"{name}_rows"
         )
 
     def _map(self, load: Node, rows: Term, row_bytes: int) -> str:
-        name = load.detail.name
+        name = load.buffer.name
         self._callbacks.alignments[name] = 16
         return self._fields.add(
             Field("map", name, box=(rows, row_bytes)), "TensorMap", f"{name}_map"

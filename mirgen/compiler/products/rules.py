@@ -17,9 +17,10 @@ from mirgen.compiler.products.costs import (
     may_gain_from_clusters,
     weight_kind,
 )
-from mirgen.compiler.products.tiling import PANEL, Problem, Tiling
+from mirgen.compiler.products.tiling import Problem, Tiling
 from mirgen.ir.dims import Term, ceil_divide, join
 from mirgen.ir.graph import RowLaunch
+from mirgen.ir.packing import PANEL
 
 _HOPPER_SHARED = 228 * 1024
 # The least that any target's multiprocessor has, and what it gives one block.

@@ -12,7 +12,8 @@ from mirgen.compiler.lowering.positions import Position
 from mirgen.compiler.rows.schedule import power_of_two_in, reduces_neighbours
 from mirgen.compiler.rows.threads import Sweep, Threads
 from mirgen.ir.dims import UNLIMITED, static_size, term_of
-from mirgen.ir.graph import LEAVES, MOVES, REDUCTIONS, Node
+from mirgen.ir.graph import Node
+from mirgen.ir.ops import LEAVES, MOVES, REDUCTIONS, Op
 from mirgen.ir.requests import WARP
 
 _MAX_UNROLLED_TERMS = 16
@@ -45,7 +46,7 @@ class Cooperation:
         self._partial_bytes = 0
         self._partials: dict[str, Local] = {}
         lowering.rules |= dict.fromkeys(REDUCTIONS, self._reduce)
-        lowering.rules["find_group"] = self._find_group
+        lowering.rules[Op.FIND_GROUP] = self._find_group
         self._costs: dict[Node, int] = {}
         self._teams: dict[Node, int] = {}
         for node in nodes:
@@ -59,7 +60,7 @@ class Cooperation:
             self._teams[one]
             for one in node.inputs
             if static_size(one.shape) <= size * 4
-            and not (node.op == "view" and static_size(one.shape) < size)
+            and not (node.op is Op.VIEW and static_size(one.shape) < size)
         ]
         if reduces_neighbours(node):
             teams = [math.gcd(self._chunks(node)[0], self._threads.thread.team)]
@@ -67,7 +68,7 @@ class Cooperation:
 
     def _chunks(self, node: Node) -> tuple[int, int]:
         """The count and width of the chunks in what `node` reduces to one element."""
-        length = int(node.inputs[0].shape[node.detail])
+        length = int(node.inputs[0].shape[node.axis])
         width = min(self._schedule.vector, power_of_two_in(length))
         return length // width, width
 
@@ -83,10 +84,10 @@ class Cooperation:
         return self._threads.sweep(size // width), width, 1
 
     def _reduce(self, node: Node, position: Position, local: Local) -> None:
-        inner = static_size(node.shape[node.detail + 1 :])
+        inner = static_size(node.shape[node.axis + 1 :])
         if self._lowering.narrows(node, position, local, inner):
             return
-        length = int(node.inputs[0].shape[node.detail])
+        length = int(node.inputs[0].shape[node.axis])
         start = Position(
             position.rows, position.index // inner * (length * inner) + position.index % inner
         )
@@ -183,20 +184,20 @@ class Cooperation:
         source = node.inputs[0]
         total = f"{local.itself}[i]" if local.width > 1 else local.itself
         is_float = local.type == "float"
-        fused = node.op == "sum" and is_float and source.op == "multiply"
+        fused = node.op is Op.SUM and is_float and source.op is Op.MULTIPLY
         terms = [
             self._lowering.fragment(one, first, width).each
             for one in (source.inputs if fused else [source])
         ]
         if fused:
             update = f"{total} = fmaf({terms[0]}, {terms[1]}, {total});"
-        elif node.op == "sum" and is_float:
+        elif node.op is Op.SUM and is_float:
             update = f"{total} += {terms[0]};"
-        elif node.op == "sum":
+        elif node.op is Op.SUM:
             update = f"{total} = i64(u64({total}) + {terms[0]});"
         else:
             update = f"{total} = {'max_nan' if is_float else 'max'}({total}, {terms[0]});"
-        start = "0" if node.op == "sum" else f"lowest<{local.type}>()"
+        start = "0" if node.op is Op.SUM else f"lowest<{local.type}>()"
         update = each(width, update)
         local.definition = Routine(
             head=(each(local.width, f"{total} = {start};"),),

@@ -14,6 +14,7 @@ from mirgen.compiler.rows.schedule import RowSchedule, choose_rows
 from mirgen.compiler.rows.sections import Section, SectionWriter, padding_section
 from mirgen.ir.dims import Extent, Term, join, run_time_axes, spell
 from mirgen.ir.graph import Buffer, Program, RowLaunch, Store, reachable
+from mirgen.ir.ops import Op
 from mirgen.plan.kernels import Kernel
 
 # Besides the helpers: the names that generated statements use.
@@ -56,11 +57,7 @@ def write_row_kernel(
         (line for one in sections.values() for line in one.lines), launch.declaration
     )
     for store in launch.stores:
-        if (
-            store.buffer.addressing == "tiled"
-            and store.at is None
-            and store.buffer.role != "mutable"
-        ):
+        if store.buffer.layout.is_tiled and store.at is None and store.buffer.role != "mutable":
             padding = padding_section(store.buffer, schedule.block_threads, fields)
             sections[functions.take("pad_scales")] = padding
 
@@ -91,7 +88,7 @@ def write_row_kernel(
         counts=counts,
         # Unless told that one block is enough, ptxas spills in a search for groups.
         frees_registers=schedule.loads_early
-        or any(node.op == "find_group" for node in reachable(launch.roots)),
+        or any(node.op is Op.FIND_GROUP for node in reachable(launch.roots)),
     )
     kernel = Kernel(
         source,

@@ -9,7 +9,8 @@ import math
 import attrs
 
 from mirgen.ir.dims import static_size
-from mirgen.ir.graph import LEAVES, MOVES, REDUCTIONS, Node, RowLaunch, Store, reachable
+from mirgen.ir.graph import Node, RowLaunch, Store, reachable
+from mirgen.ir.ops import LEAVES, MOVES, REDUCTIONS, Op
 from mirgen.ir.requests import MAX_THREADS, WARP
 from mirgen.ir.types import e2m1
 
@@ -46,7 +47,7 @@ def power_of_two_in(number: int) -> int:
 
 def reduces_neighbours(node: Node) -> bool:
     """Whether `node` reduces elements that lie next to each other."""
-    return node.op in REDUCTIONS and static_size(node.shape[node.detail + 1 :]) == 1
+    return node.op in REDUCTIONS and static_size(node.shape[node.axis + 1 :]) == 1
 
 
 def store_length(store: Store) -> int:
@@ -71,10 +72,10 @@ def choose_rows(launch: RowLaunch) -> RowSchedule:
     vector = asked.vector or _vector(launch, length)
     width = min(vector, power_of_two_in(length))
     chunks = length // width
-    spans_warps = any(node.inputs[0].shape[node.detail] > WARP * width for node in reduced)
+    spans_warps = any(node.inputs[0].shape[node.axis] > WARP * width for node in reduced)
     coupled = (
         spans_warps
-        or any(node.op == "load" and node.detail.role == "mutable" for node in nodes)
+        or any(node.op is Op.LOAD and node.buffer.role == "mutable" for node in nodes)
         or (length <= MAX_THREADS * _MAX_RESIDENT_VALUES and any(map(_shuffles, nodes)))
     )
     most = MAX_THREADS // (asked.rows_per_block or 1)
@@ -122,7 +123,7 @@ def _vector(launch: RowLaunch, length: int) -> int:
 
 def _shuffles(node: Node) -> bool:
     """Whether `node` rearranges computed values, which shared memory may have to carry."""
-    return node.op == "concat" and any(one.op not in LEAVES | MOVES for one in node.inputs)
+    return node.op is Op.CONCAT and any(one.op not in LEAVES | MOVES for one in node.inputs)
 
 
 def _slicings(length: int) -> list[int]:

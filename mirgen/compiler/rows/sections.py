@@ -28,6 +28,9 @@ from mirgen.ir.dims import (
     static_size,
 )
 from mirgen.ir.graph import Buffer, Node, Store, reachable
+from mirgen.ir.layouts import (
+    TILED,
+)
 
 # Loads issued before any arithmetic may fill this many registers.
 _EARLY_WORDS = 48
@@ -205,8 +208,8 @@ def padding_section(buffer: Buffer, block_threads: int, fields: Fields) -> Secti
     first = int(buffer.bank)
     matrices, rows = product(buffer.shape[:first]), product(buffer.shape[first:-1])
     columns = int(buffer.shape[-1])
-    is_ragged = join("-", ceil_divide(rows, 128), join("//", rows, 128))
-    tasks = join("*", matrices, math.ceil(columns / 4) * 32)
+    is_ragged = join("-", ceil_divide(rows, TILED.ROWS), join("//", rows, TILED.ROWS))
+    tasks = join("*", matrices, TILED.across(columns) * 32)
     arguments = (
         f"{fields.address(buffer, writes=True)}, {fields.size(matrices)}, {fields.size(rows)}"
     )

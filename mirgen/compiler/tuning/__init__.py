@@ -1,1 +1,3 @@
 """Tuning files, and the schedules that they may ask for."""
+
+TUNING_VARIABLE = "MIRGEN_TUNING"

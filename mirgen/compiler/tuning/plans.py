@@ -8,16 +8,17 @@ from pathlib import Path
 
 import attrs
 
-from mirgen.api.variant import TUNING_VARIABLE, Variant
 from mirgen.compiler.build import Site, plan_with_sites
 from mirgen.compiler.products.kernel import problem_of, write_product_kernels
 from mirgen.compiler.products.rules import PORTABLE_SHARED, Rule
 from mirgen.compiler.rows.kernel import write_row_kernel
+from mirgen.compiler.tuning import TUNING_VARIABLE
 from mirgen.compiler.tuning.choices import Choice, Span
 from mirgen.compiler.tuning.file import Choices, Tuning, read_tuning, within
 from mirgen.compiler.tuning.search import row_schedule_for, tiling_for
 from mirgen.errors import MirgenError
 from mirgen.ir.dims import evaluate
+from mirgen.ir.graph import Program
 from mirgen.ir.requests import Schedule
 from mirgen.plan.kernels import Kernel, Plan
 from mirgen.plan.targets import Target
@@ -32,21 +33,23 @@ def named_tuning() -> Tuning:
     return read_tuning(path) if (path := named_file()) else {}
 
 
-def tuned_plan(variant: Variant, is_stored: bool) -> Plan | None:
+def tuned_plan(program: Program, packaged: Path | None, is_stored: bool) -> Plan | None:
     """None if no file changes the plan. On each target, MIRGEN_TUNING goes before a package."""
-    if is_stored and variant.label not in named_tuning():
+    labels = program.declaration.identity(program.settings).labels
+    if is_stored and named_tuning().keys().isdisjoint(labels):
         return None
     entries = {
         target: (path, choices)
-        for path in (variant.packaged_tuning, named_file())
+        for path in (packaged, named_file())
         if path
-        for target, choices in read_tuning(path).get(variant.label, {}).items()
+        for label in reversed(labels)
+        for target, choices in read_tuning(path).get(label, {}).items()
     }
     if not entries:
         return None
-    plan, sites = plan_with_sites(variant.program)
+    plan, sites = plan_with_sites(program)
     for target, (path, choices) in sorted(entries.items()):
-        place = f"{path}: {variant.label}: {target}"
+        place = f"{path}: {program.label}: {target}"
         _warn_of_lost_launches(place, choices, sites)
         for site in sites:
             if site.name in choices and not site.is_pinned:

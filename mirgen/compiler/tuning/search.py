@@ -13,9 +13,8 @@ from mirgen.compiler.products.costs import dense_cycles, may_gain_from_clusters
 from mirgen.compiler.products.rules import CLUSTER_SHAPES, fit
 from mirgen.compiler.products.tiling import Problem, Tiling
 from mirgen.compiler.rows.schedule import RowSchedule, choose_rows, store_length
-from mirgen.errors import MirgenError
+from mirgen.errors import MirgenError, either
 from mirgen.ir.graph import RowLaunch
-from mirgen.ir.parameters import either
 from mirgen.ir.requests import MAX_THREADS, WARP, Schedule
 
 _HOPPER = 90

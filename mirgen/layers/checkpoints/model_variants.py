@@ -117,12 +117,12 @@ class _Model:
     def _loaded(self, stored: mg.Format | None, columns: int) -> mg.Format | mg.DType:
         """A weight's type once a layer holds it."""
         format = self._format(stored, columns)
-        return format.packed if format in (mg.nvfp4, mg.mxfp4) else format or self._config.dtype
+        return format.packed if format and format.packs else format or self._config.dtype
 
     def _loading(self, stored: mg.Format | None, columns: int, bank: bool) -> Iterator[_Use]:
         format = self._format(stored, columns)
         if format and self._quantize:
             settings = {"hidden": columns, "x": self._config.dtype, "format": format, "bank": bank}
             yield "quantize", {**settings, "global_scale": "amax" if format.global_scale else None}
-        if format in (mg.nvfp4, mg.mxfp4):
+        if format and format.packs:
             yield "pack_fp4", {"hidden": columns, "weight": format}
