@@ -129,7 +129,7 @@ class Tuner:
             try:
                 search.entries[candidate_for(self._default, site, self.target, request)] = counts
             except MirgenError as error:
-                search.skipped.append(f"{request}: {error}")
+                search.skipped.append(f"{getattr(request, 'name', request)}: {error}")
         return search
 
     def _reference_check(self) -> Iterator[tuple[int | None, Check]]:

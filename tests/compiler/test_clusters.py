@@ -18,7 +18,11 @@ from support import assert_same, bf16, f32, normal
 import mirgen as mg
 from mirgen.backends.cuda.driver import gpu
 from mirgen.compiler.products import kernel as product_kernel
-from mirgen.compiler.products.rules import CLUSTER_SHAPES, Rule, choose_products, fit
+from mirgen.compiler.products.choosing import choose_products
+from mirgen.compiler.products.family import Rule
+from mirgen.compiler.products.hopper.rules import CLUSTER_SHAPES
+from mirgen.compiler.products.hopper.tiling import HopperTiling
+from mirgen.compiler.products.tiling import Shape
 from mirgen.specs.products import linear
 
 pytestmark = pytest.mark.backends("emulator900", "cupy")
@@ -35,12 +39,12 @@ def force(backend, monkeypatch):
     if backend.name == "cupy" and gpu(0).target.capability != 90:
         pytest.skip("needs a Hopper GPU")
 
-    def force(*shape):
+    def force(shape):
         def only(problem, launch):
-            tiling = fit(problem, True, *shape)
+            tiling = HopperTiling.fit(problem, shape)
             assert tiling.cluster > 1
             assert tiling.suits_cluster(problem)
-            return [Rule(tiling, 0, True, "forced"), choose_products(problem, launch)[-1]]
+            return [Rule(tiling, 0, "forced"), choose_products(problem, launch)[-1]]
 
         monkeypatch.setattr(product_kernel, "choose_products", only)
 
@@ -60,31 +64,30 @@ def projection(format):
 @pytest.mark.parametrize("shape", CLUSTER_SHAPES, ids=str)
 def test_every_tiling_and_size(backend, force, shape, repeats):
     """The repeats have more clusters than the GPU holds at once."""
-    x, weight = normal(shape[0] * (40 if repeats else 1) + 3, K), random_weight("nvfp4", N, K)
+    x, weight = normal(shape.tokens * (40 if repeats else 1) + 3, K), random_weight("nvfp4", N, K)
     placed = backend.put((x, mg.pack(weight)))
-    for size in CLUSTER_SHAPES[shape]:
-        force(*shape, size)
-        project = projection(mg.nvfp4)
-        first = backend.get(project(*placed))
-        assert_product(first, product(x, weight))
-        for _ in range(repeats):
-            assert_same(backend.get(project(*placed)), first)
+    force(shape)
+    project = projection(mg.nvfp4)
+    first = backend.get(project(*placed))
+    assert_product(first, product(x, weight))
+    for _ in range(repeats):
+        assert_same(backend.get(project(*placed)), first)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("kind", "format", "shape"),
     [
-        ("mxfp4", mg.mxfp4, (8, 1, 1, 2, 4, 1, 3)),
-        ("bf16", mg.bf16, (64, 2, 1, 1, 2, 1, 2)),
-        ("nvfp4_packed", mg.nvfp4, (16, 1, 1, 1, 4, 3, 4)),
+        ("mxfp4", mg.mxfp4, Shape(8, split=2, units=4, cluster=3)),
+        ("bf16", mg.bf16, Shape(64, teams=2, units=2, cluster=2)),
+        ("nvfp4_packed", mg.nvfp4, Shape(16, units=4, blocks=3, cluster=4)),
     ],
     ids=["stored", "plain", "packed"],
 )
 def test_each_kind_of_weight(backend, force, kind, format, shape):
-    force(*shape)
+    force(shape)
     project, weight = projection(format), random_weight(kind, N, K)
-    for rows in (0, 1, shape[0] + 1):
+    for rows in (0, 1, shape.tokens + 1):
         x = normal(rows, K)
         assert_product(backend.run(project, x, arranged(kind, weight)), product(x, weight))
 
@@ -92,7 +95,7 @@ def test_each_kind_of_weight(backend, force, kind, format, shape):
 @pytest.mark.sanitize
 def test_an_update_from_two_passes_is_made_once(backend, force):
     short = 17 * 64
-    force(8, 1, 1, 2, 2, 1, 4)
+    force(Shape(8, split=2, units=2, cluster=4))
 
     @mg.operator(
         x=mg.Tensor(mg.bf16, mg.Dim("entries"), K),
@@ -115,7 +118,7 @@ def test_an_update_from_two_passes_is_made_once(backend, force):
 
 @pytest.mark.sanitize
 def test_two_products_with_tiles_of_their_own(backend, force):
-    force(16, 1, 1, 2, 4, 1, 2)
+    force(Shape(16, split=2, units=4, cluster=2))
 
     @mg.operator(x=ROWS, w=WEIGHT, z=ROWS, v=WEIGHT)
     def both(x, w, z, v):

@@ -26,9 +26,11 @@ from support import normal
 import mirgen as mg
 from mirgen.backends.cuda.driver import gpu
 from mirgen.compiler.products import kernel as product_kernel
-from mirgen.compiler.products.rules import Rule, choose_products, fit
-from mirgen.compiler.products.tiling import Pass, Problem
-from mirgen.compiler.tuning import search
+from mirgen.compiler.products.choosing import choose_products
+from mirgen.compiler.products.family import Rule
+from mirgen.compiler.products.hopper.tiling import HopperTiling
+from mirgen.compiler.products.hopper.trials import WHOLE_TILES
+from mirgen.compiler.products.problem import Pass, Problem
 from mirgen.ir.dims import evaluate
 from mirgen.specs.products import grouped_matmul, linear
 
@@ -61,18 +63,22 @@ def test_default_tilings_fit_and_serve_every_row_count(columns, length, groups):
             assert one.stages >= 2, (problem, one)
             assert one.suits_cluster(problem), (problem, one)
             # A block of Hopper's also has its barriers, and the driver's 1 KiB.
-            most = 228 // one.blocks_per_sm - 2 if one.hopper else 99
+            most = 228 // one.blocks_per_sm - 2 if one.capability == 90 else 99
             assert one.shared_bytes(problem) <= most * 1024, (problem, one)
             share = min(2**16 // (one.threads * one.blocks_per_sm) // 8 * 8, 255)
             copying, multiplying = one.registers or (share, share)
             groups_of_warps = one.teams * one.split
             assert copying + groups_of_warps * multiplying <= share * (groups_of_warps + 1)
             assert one.depth * problem.products * one.tokens // 2 + 32 <= multiplying, one
-        for hopper, rows in itertools.product((False, True), (0, 1, 300, 2**31 - 1)):
+        for target, rows in itertools.product((80, 90), (0, 1, 300, 2**31 - 1)):
             sizes = {"rows": rows, "groups": 8, "n": 4096}
-            usable = (rule for rule in rules if rule.hopper in (None, hopper))
+            usable = (
+                rule
+                for rule in rules
+                if rule.tiling.capability in (None, target) and target not in rule.replaced_on
+            )
             tiling = next(rule.tiling for rule in usable if evaluate(rule.limit, sizes) >= 0)
-            assert (tiling.aligned, tiling.hopper) == (True, hopper), (problem, rows)
+            assert (tiling.aligned, tiling.capability or 80) == (True, target), (problem, rows)
 
 
 def rows_around_limits(plan, most):
@@ -147,16 +153,16 @@ def test_groups_around_the_width_of_each_main_loop(backend, kind):
 
 @on_gpu
 @pytest.mark.parametrize("repeats", [pytest.param(0, marks=pytest.mark.sanitize), 100])
-@pytest.mark.parametrize("tokens", search._HOPPER_SHAPES)
+@pytest.mark.parametrize("tokens", sorted({shape.tokens for shape in WHOLE_TILES}))
 def test_every_tiling_that_tuning_tries(backend, tokens, repeats, monkeypatch):
     """They include every default one, of which a single shape gets only some."""
     if gpu(0).target.capability != 90:
         pytest.skip("needs a Hopper GPU")
     x, weight = normal(tokens + 3, K), random_weight("nvfp4", N, K)
-    for shape in search._HOPPER_SHAPES[tokens]:
+    for shape in (one for one in WHOLE_TILES if one.tokens == tokens):
 
         def only(problem, launch, shape=shape):
-            rule = Rule(fit(problem, True, tokens, *shape), 0, True, "forced")
+            rule = Rule(HopperTiling.fit(problem, shape), 0, "forced")
             return [rule, choose_products(problem, launch)[-1]]
 
         @mg.operator(x=mg.Tensor(mg.bf16, mg.Dim("rows"), K), w=mg.Tensor(mg.nvfp4, N, K))

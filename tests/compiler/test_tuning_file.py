@@ -15,6 +15,8 @@ import mirgen as mg
 from mirgen.api.variant import Variant
 from mirgen.backends.emulator.device import Emulator
 from mirgen.cli.selection import pick_variant
+from mirgen.compiler.products.hopper import HOPPER
+from mirgen.compiler.products.tiling import Shape
 from mirgen.compiler.tuning.choices import spans_of
 from mirgen.compiler.tuning.file import read_tuning, tuning_text, update_tuning
 from mirgen.compiler.tuning.search import Request
@@ -112,7 +114,7 @@ def test_a_launch_that_is_gone_only_warns(tmp_path, monkeypatch):
 
 
 def test_winners_serve_only_near_their_sizes():
-    small, large = Request(True, 16, 1, 1, 1, 1, 1), Request(True, 128, 2, 1, 1, 1, 1)
+    small, large = Request(HOPPER, Shape(16)), Request(HOPPER, Shape(128, teams=2))
     spans = spans_of({1: small, 4: small, 16: small, 64: None, 4096: large}, None)
     assert [(one.first, one.last, one.request) for one in spans] == [
         (1, 16, small),
@@ -247,6 +249,7 @@ def test_stock_launchers_load_tuning_only_when_it_is_set(file, expected):
         from mirgen.packages.loader import Package
         from mirgen.api.record import STOCK_PACKAGE
         plan = Package(STOCK_PACKAGE).launcher("linear").listed_variants[0].plan
-        print(sum(bool(one.tuned_for) for one in plan.kernels), "mirgen.compiler.tuning.file" in sys.modules)
+        tuned = sum(bool(one.tuned_for) for one in plan.kernels)
+        print(tuned, "mirgen.compiler.tuning.file" in sys.modules)
     """
     assert output_of(start_python("-c", program, MIRGEN_TUNING=file)).strip() == expected

@@ -14,16 +14,16 @@ from mirgen.compiler.cuda.library import helper_names
 from mirgen.compiler.cuda.rendering import render_cuda
 from mirgen.compiler.cuda.text import identifier
 from mirgen.compiler.fusion import Job, jobs_of, products_in, same_rows
+from mirgen.compiler.products.choosing import choose_products
+from mirgen.compiler.products.family import Rule
 from mirgen.compiler.products.fingerprint import fingerprint
-from mirgen.compiler.products.rules import Rule, choose_products
+from mirgen.compiler.products.problem import Pass, Problem
 from mirgen.compiler.products.shared_callbacks import Lowered, SharedCallbacks
-from mirgen.compiler.products.tiling import Pass, Problem, Tiling
+from mirgen.compiler.products.tiling import Tiling
 from mirgen.compiler.rows.kernel import RESERVED
 from mirgen.ir.dims import Term, ceil_divide, join, spell, term_of
 from mirgen.ir.graph import Node, Program, RowLaunch, reachable
-from mirgen.ir.layouts import (
-    PACKED,
-)
+from mirgen.ir.layouts import PACKED
 from mirgen.ir.ops import Op
 from mirgen.ir.packing import PANEL
 from mirgen.ir.types import e4m3, f16
@@ -87,8 +87,8 @@ def _write(
                 written[rule.tiling],
                 limit=rule.limit,
                 reason=rule.reason,
-                needs=90 if rule.hopper else None,
-                replaced_on=(90,) if rule.hopper is False else (),
+                needs=rule.tiling.capability,
+                replaced_on=rule.replaced_on,
             )
         )
     return kernels
@@ -181,7 +181,6 @@ class _Writer:
             "rows": fields.size(problem.rows, enclosed=True),
             "tile_rows": self._tile_rows(),
             "first_tile": first_tile,
-            "prefetched_stages": problem.prefetched_stages,
             "columns": fields.size(problem.columns),
         }
         declared = fields.declared(buffer.name for buffer in program.buffers)
@@ -189,7 +188,7 @@ class _Writer:
         declared.sort(key=lambda item: item[0].kind != "map")
         entry, grid = f"{identifier(declaration.name)}_kernel", self._blocks()
         source = render_cuda(
-            f"matmul/{'hopper' if tiling.hopper else 'portable'}.cu.j2",
+            tiling.template,
             label=program.label if declaration is program.declaration else declaration.name,
             doc=declaration.doc.partition("\n\n")[0].splitlines(),
             entry=entry,
@@ -201,13 +200,13 @@ class _Writer:
             products=problem.products,
             passes=len(problem.passes),
             width=problem.width,
-            widths=tiling.widths(problem),
             batch=tiling.batch(problem),
             items=tiling.items(problem),
             copy_threads=tiling.copy_threads(problem),
             fields=[text for _, text in declared],
             maps=[f"args.{text.split()[-1]}" for field, text in declared if field.kind == "map"],
             **context,
+            **tiling.own_context(problem),
         )
         return Kernel(
             source,
@@ -268,7 +267,7 @@ class _Writer:
         scales = f"{format.scale.name.capitalize()}Scales" if format else "NoScales"
         if own.packed:
             codes = "PackedFp4Codes"
-        by_map = self._tiling.hopper and not own.gathers
+        by_map = self._tiling.uses_maps and not own.gathers
         tile_rows = self._tiling.tile_rows(self._problem)
         weights = [self._weights(product, own) for product in products]
         names = " and ".join(
@@ -295,7 +294,7 @@ class _Writer:
     def _weights(self, product: Node, own: Pass) -> dict[str, tuple[str, str]]:
         """The C++ type and code of each array of a weight."""
         data = product.inputs[1]
-        if self._tiling.hopper and not own.packed:
+        if self._tiling.uses_maps and not own.packed:
             parts = {"codes": ("const TensorMap&", self._map(data, PANEL, self._tiling.pitch(own)))}
         else:
             parts = {"codes": self._matrices(data)}

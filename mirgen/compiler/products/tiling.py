@@ -3,90 +3,46 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Self
 
 import attrs
 
+from mirgen.compiler.products.problem import Pass, Problem
 from mirgen.ir.dims import Term, ceil_divide, join
-from mirgen.ir.requests import WARP
+from mirgen.ir.packing import PANEL
 
-# The rows of a panel of weights, and the columns of a unit.
-PANEL = 64
 WARPGROUP = 128
+MAX_STAGES = 8
 _SWIZZLE_BYTES = 1024
 _STAGED_ROW_BYTES = 4 * (PANEL + 4)
 
 
 @attrs.frozen
-class Pass:
-    """One walk along K, of one x against one or two weights."""
+class Shape:
+    """What is asked of a tiling. Unlike one, it outlasts a change to the kernels."""
 
-    length: int
-    products: int
-    bits: int
-    block: int | None
-    packed: bool
-    gathers: bool
-    scales_sums: bool
-
-    @property
-    def row_bytes(self) -> int:
-        """Of one row of a unit."""
-        return PANEL * self.bits // 8
-
-    @property
-    def has_stored_scales(self) -> bool:
-        return self.block is not None and not self.packed
-
-    def panel_bytes(self, units: int) -> int:
-        """Of so many units in shared memory. Scales as stored are as ScaleCopier leaves them."""
-        scales = units * PANEL // self.block if self.block else 0
-        if self.block and not self.packed:
-            scales = 4 * (math.ceil(scales / 4) + (self.length // self.block % 4 > 0))
-        return PANEL * (units * self.row_bytes + scales)
-
-    @property
-    def is_whole_pieces(self) -> bool:
-        """Whether its rows end on 16 bytes, as asynchronous copies need."""
-        return self.length * (16 if self.packed else self.bits) % 128 == 0
+    tokens: int
+    teams: int = 1
+    slots: int = 1
+    split: int = 1
+    units: int = 1
+    # For each multiprocessor.
+    blocks: int = 1
+    # The blocks that share a tile of a dense product, and take turns along K.
+    cluster: int = 1
 
 
-@attrs.frozen
-class Problem:
-    rows: Term
-    columns: Term
-    groups: Term | None
-    jobs: int
-    # In each job.
-    products: int
-    passes: tuple[Pass, ...]
+@attrs.frozen(kw_only=True)
+class Tiling(ABC):
+    """A Shape that is fitted to a problem. Each family has a class of its own."""
 
-    @property
-    def width(self) -> int:
-        """The neighbouring columns that the epilogue takes at once."""
-        return math.gcd(self.columns, 8) if isinstance(self.columns, int) else 1
+    template: ClassVar[str]
+    # That of the one GPU whose instructions it needs.
+    capability: ClassVar[int | None] = None
+    # Whether matrices are read through tensor maps, and not by their addresses.
+    uses_maps: ClassVar[bool] = False
 
-    @property
-    def suits_hopper(self) -> bool:
-        """Scaling each block's sum would stall wgmma."""
-        return not any(one.scales_sums for one in self.passes)
-
-    @property
-    def prefetched_stages(self) -> int:
-        """Of a block's first weights, while the kernel before runs.
-
-        Its copies queue behind these, and a dense block starts too late to hide more than one.
-        A grouped one starts sooner, but 16-bit weights only take time from the product before.
-        """
-        if self.groups is None:
-            return 1
-        return 2 if self.passes[0].packed else 0 if self.passes[0].bits == 16 else 1
-
-
-@attrs.frozen
-class Tiling:
-    # Whether it is of Hopper's family, with TMA and a ring of stages; and if so, how it multiplies.
-    hopper: bool
-    uses_wgmma: bool
     tokens: int
     teams: int
     depth: int
@@ -94,49 +50,83 @@ class Tiling:
     units: int
     stages: int
     blocks_per_sm: int
+    cluster: int
+    uses_wgmma: bool = False
     aligned: bool = True
-    # The blocks that share a tile of a dense product, and take turns along K.
-    cluster: int = 1
+
+    @classmethod
+    def fit(cls, problem: Problem, shape: Shape) -> Self:
+        """The tiling with as many stages as fit. Stages shrink until there are three."""
+        tiling = cls(
+            tokens=shape.tokens,
+            teams=shape.teams,
+            depth=max(1, shape.slots // problem.products),
+            split=shape.split,
+            units=shape.units,
+            stages=MAX_STAGES,
+            blocks_per_sm=shape.blocks,
+            cluster=shape.cluster,
+        )
+        while tiling.shared_bytes(problem) > tiling.shared_budget:
+            if tiling.stages > 3 or tiling.units * tiling.split == 1:
+                tiling = attrs.evolve(tiling, stages=tiling.stages - 1)
+            elif tiling.units > 1:
+                # Rows as stored are copied in boxes of two or four units.
+                is_packed = all(one.packed for one in problem.passes)
+                fewer = tiling.units - 1 if is_packed and tiling.units <= 4 else tiling.units // 2
+                tiling = attrs.evolve(tiling, units=fewer, stages=MAX_STAGES)
+            else:
+                tiling = attrs.evolve(tiling, split=tiling.split // 2, stages=MAX_STAGES)
+        return tiling
 
     @property
-    def name(self) -> str:
-        hopper = "wgmma" if self.uses_wgmma else "tma"
-        family = hopper if self.hopper else "mma" if self.aligned else "unaligned"
-        split = f"_split{self.split}" if self.split > 1 else ""
-        thin = "_thin" if self.blocks_per_sm > 2 else ""
-        cluster = f"_cluster{self.cluster}" if self.cluster > 1 else ""
-        return f"{family}_{PANEL * self.teams * self.depth}x{self.tokens}{split}{thin}{cluster}"
+    @abstractmethod
+    def kind(self) -> str:
+        """The first word of its name."""
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def shared_budget(self) -> int:
+        """The dynamic shared memory that one block may have."""
+
+    @abstractmethod
+    def shared_bytes(self, problem: Problem) -> int:
+        """The template asserts that its layout fits in this."""
+
+    @abstractmethod
+    def copy_threads(self, problem: Problem) -> int: ...
+
+    def own_context(self, problem: Problem) -> dict[str, Any]:
+        """What only this family's template reads."""
+        return {}
 
     @property
     def is_persistent(self) -> bool:
         """Whether a block takes one tile after another."""
-        return self.hopper and self.cluster == 1
-
-    def suits_cluster(self, problem: Problem) -> bool:
-        """Each block needs a stage to carry its tile, and the last needs room for all sums."""
-        shortest = min(math.ceil(one.length / PANEL) for one in problem.passes)
-        sums = 4 * PANEL * self.tokens * self.sum_panels(problem)
-        return self.cluster == 1 or (
-            self.hopper
-            and problem.groups is None
-            and shortest > (self.cluster - 1) * self.split * self.units
-            and (self.cluster - 1) * sums <= self.stages * self.stage_bytes(problem)
-        )
-
-    def sum_panels(self, problem: Problem) -> int:
-        """The panels of sums that a block holds."""
-        return self.teams * self.split * self.depth * problem.products
-
-    @property
-    def threads(self) -> int:
-        return WARPGROUP * (self.teams * self.split + self.hopper)
+        return False
 
     @property
     def registers(self) -> tuple[int, int] | None:
         """For a copying thread and a multiplying one, where an even share would be too few."""
-        shares = {(2, 1): (72, 216), (3, 1): (56, 152), (1, 2): (56, 200)}
-        key = (self.teams * self.split, self.blocks_per_sm)
-        return shares.get(key) if self.hopper and self.tokens >= 32 else None
+        return None
+
+    def suits_cluster(self, problem: Problem) -> bool:
+        return self.cluster == 1
+
+    @property
+    def name(self) -> str:
+        split = f"_split{self.split}" if self.split > 1 else ""
+        thin = "_thin" if self.blocks_per_sm > 2 else ""
+        cluster = f"_cluster{self.cluster}" if self.cluster > 1 else ""
+        return f"{self.kind}_{PANEL * self.teams * self.depth}x{self.tokens}{split}{thin}{cluster}"
+
+    def sum_panels(self, problem: Problem) -> int:
+        """The panels of sums that a block holds."""
+        return self.teams * self.split * self.depth * problem.products
 
     def tile_rows(self, problem: Problem) -> Term:
         """Dense tiles share the rows evenly, since TMA takes ten cycles for each past the last."""
@@ -145,12 +135,6 @@ class Tiling:
         tiles = ceil_divide(problem.rows, self.tokens)
         at_least_one = join("-", join("+", tiles, 1), join("min", tiles, 1))
         return join("//", join("+", problem.rows, join("-", at_least_one, 1)), at_least_one)
-
-    def copy_threads(self, problem: Problem) -> int:
-        if not self.hopper:
-            return self.threads
-        by_hand = any(one.gathers or one.has_stored_scales for one in problem.passes)
-        return WARPGROUP if by_hand else WARP
 
     def batch(self, problem: Problem) -> int:
         """The tokens that the epilogue passes through shared memory at a time."""
@@ -162,21 +146,6 @@ class Tiling:
         threads = WARPGROUP * self.split // self.batch(problem)
         return max(1, self.depth * PANEL // problem.width >> threads.bit_length() - 1)
 
-    def widths(self, problem: Problem) -> tuple[int, ...]:
-        """The token counts that have a main loop of their own, so that a small group costs less.
-
-        Wider tiles, and those of more teams, would spill registers. The loops must also fit in the
-        instruction cache together, which rules out some.
-        """
-        tokens = self.tokens
-        if not self.hopper or problem.groups is None or tokens > 96 or self.teams > 2:
-            return (tokens,)
-        step = 8 if tokens <= 32 else 16 if tokens <= 64 else 32
-        widths = (*range(max(step, 16), tokens, step), tokens)
-        if len(problem.passes) > 1:
-            return widths[-1:] if self.uses_wgmma else widths
-        return widths if self.uses_wgmma else widths[-2:]
-
     def pitch(self, own: Pass) -> int:
         """The bytes of a row of stored weights in shared memory: as many units as fit in 128."""
         return own.row_bytes * math.gcd(128 // own.row_bytes, self.split * self.units)
@@ -187,8 +156,5 @@ class Tiling:
         size = units * 2 * PANEL * self.tokens + self.teams * self.depth * weights
         return -(-size // _SWIZZLE_BYTES) * _SWIZZLE_BYTES
 
-    def shared_bytes(self, problem: Problem) -> int:
-        epilogue = self.sum_panels(problem) * self.batch(problem) * _STAGED_ROW_BYTES
-        ring = self.stages * self.stage_bytes(problem)
-        # On Hopper, the next tile's copies are under way during the epilogue.
-        return ring + epilogue if self.hopper else max(ring, epilogue)
+    def epilogue_bytes(self, problem: Problem) -> int:
+        return self.sum_panels(problem) * self.batch(problem) * _STAGED_ROW_BYTES

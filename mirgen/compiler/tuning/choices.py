@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import attrs
 
-from mirgen.compiler.products.tiling import Problem
+from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.tuning.search import Request
 from mirgen.ir.dims import Term, join
 from mirgen.ir.requests import Schedule
@@ -54,7 +54,7 @@ def spans_of(winners: Mapping[int, Request | None], groups: int | None) -> tuple
         first = max(size // _REACH, math.isqrt(before * size)) + 1
         last = min(size * _REACH, math.isqrt(size * after) if after else size * _REACH)
         # The time of a single tile says nothing of two.
-        tile = request.tokens * (groups or 1)
+        tile = request.shape.tokens * (groups or 1)
         if size <= tile:
             last = min(last, max(size, int(tile * _GROUP_FILL) if groups else tile))
         if spans and (spans[-1].request, spans[-1].last) == (request, first - 1):

@@ -13,6 +13,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import attrs
 
+from mirgen.compiler.products.hopper import HOPPER
+from mirgen.compiler.products.portable import PORTABLE
+from mirgen.compiler.products.tiling import Shape
 from mirgen.compiler.tuning.choices import Choice, Span
 from mirgen.compiler.tuning.search import Request
 from mirgen.errors import MirgenError
@@ -31,7 +34,7 @@ Choices: TypeAlias = Mapping[str, Choice]
 Tuning: TypeAlias = Mapping[str, Mapping[Target, Choices]]
 
 _ROW_FIELDS = ("threads_per_row", "rows_per_block", "vector")
-_REQUEST_FIELDS = tuple(name for name in attrs.fields_dict(Request) if name != "cluster")
+_SHAPE_FIELDS = ("tokens", "teams", "slots", "split", "units", "blocks")
 # Far more than any tuning file, so that weights named by mistake are not read whole.
 _MAX_BYTES = 16 << 20
 
@@ -81,7 +84,7 @@ def tuning_text(tuning: Tuning) -> str:
     }
     launches = [one for own in tuning.values() for each in own.values() for one in each.values()]
     spans = [span for one in launches if isinstance(one, tuple) for span in one]
-    version = VERSION if any(span.request.cluster > 1 for span in spans) else 1
+    version = VERSION if any(span.request.shape.cluster > 1 for span in spans) else 1
     return _layout({VERSION_KEY: version, "variants": variants}) + "\n"
 
 
@@ -154,7 +157,7 @@ def _choice(data: Any) -> Choice:
 
 
 def _span(data: Any) -> Span:
-    _check_keys(data, ("rows", *_REQUEST_FIELDS), ("groups", "cluster"))
+    _check_keys(data, ("rows", "hopper", *_SHAPE_FIELDS), ("groups", "cluster"))
     if not isinstance(data["rows"], list) or len(data["rows"]) != 2:
         raise MirgenError(f"rows must be [first, last], not {reprlib.repr(data['rows'])}")
     first, last = (_count(one, "each end of rows") for one in data["rows"])
@@ -162,8 +165,10 @@ def _span(data: Any) -> Span:
         raise MirgenError(f"rows must be [first, last], not {data['rows']}")
     groups = _count(data["groups"], "groups") if "groups" in data else None
     with within(f"rows {first} to {last}"):
-        fields = {name: value for name, value in data.items() if name not in ("rows", "groups")}
-        return Span(first, last, groups, Request(**fields))
+        if type(data["hopper"]) is not bool:
+            raise MirgenError("hopper must be true or false")
+        shape = Shape(**{name: data[name] for name in attrs.fields_dict(Shape) if name in data})
+        return Span(first, last, groups, Request(HOPPER if data["hopper"] else PORTABLE, shape))
 
 
 def _check_keys(data: Any, needed: Collection[str], optional: Collection[str] = ()) -> None:
@@ -187,12 +192,18 @@ def _count(value: Any, name: str) -> int:
 def _choice_data(choice: Choice) -> Any:
     if isinstance(choice, Schedule):
         return {name: value for name in _ROW_FIELDS if (value := getattr(choice, name))}
-    return [
+    return [*map(_span_data, choice)]
+
+
+def _span_data(span: Span) -> dict[str, Any]:
+    shape = span.request.shape
+    return (
         {"rows": (span.first, span.last)}
         | ({"groups": span.groups} if span.groups else {})
-        | attrs.asdict(span.request, filter=lambda field, value: value != field.default)
-        for span in choice
-    ]
+        | {"hopper": span.request.family is HOPPER}
+        | {name: getattr(shape, name) for name in _SHAPE_FIELDS}
+        | ({"cluster": shape.cluster} if shape.cluster > 1 else {})
+    )
 
 
 def _layout(data: Any, indent: str = "") -> str:

@@ -9,8 +9,9 @@ from pathlib import Path
 import attrs
 
 from mirgen.compiler.build import Site, plan_with_sites
+from mirgen.compiler.products.family import Rule
 from mirgen.compiler.products.kernel import problem_of, write_product_kernels
-from mirgen.compiler.products.rules import PORTABLE_SHARED, Rule
+from mirgen.compiler.products.portable import PORTABLE_SHARED
 from mirgen.compiler.rows.kernel import write_row_kernel
 from mirgen.compiler.tuning import TUNING_VARIABLE
 from mirgen.compiler.tuning.choices import Choice, Span
@@ -106,6 +107,6 @@ def _product_kernel(site: Site, target: Target, span: Span) -> Kernel:
     if (span.groups is None) != (problem.groups is None):
         raise MirgenError("groups must be given for a grouped product, and for no other")
     tiling = tiling_for(problem, span.request, target.capability)
-    rule = Rule(tiling, span.limit(problem), tiling.hopper or None, f"tuned for {span}")
+    rule = Rule(tiling, span.limit(problem), f"tuned for {span}")
     [kernel] = write_product_kernels(site.program, site.launch, site.previous, [rule])
     return attrs.evolve(kernel, schedule=span.request.name)

@@ -9,15 +9,15 @@ from contextlib import suppress
 
 import attrs
 
-from mirgen.compiler.products.costs import dense_cycles, may_gain_from_clusters
-from mirgen.compiler.products.rules import CLUSTER_SHAPES, fit
-from mirgen.compiler.products.tiling import Problem, Tiling
+from mirgen.compiler.products.choosing import family_for
+from mirgen.compiler.products.family import Family
+from mirgen.compiler.products.problem import Problem
+from mirgen.compiler.products.tiling import Shape, Tiling
 from mirgen.compiler.rows.schedule import RowSchedule, choose_rows, store_length
 from mirgen.errors import MirgenError, either
 from mirgen.ir.graph import RowLaunch
 from mirgen.ir.requests import MAX_THREADS, WARP, Schedule
 
-_HOPPER = 90
 _REGISTERS_PER_SM = 65536
 _MAX_REGISTERS = 255
 # What a multiplying thread needs besides its sums, at the very least.
@@ -33,70 +33,37 @@ _ALLOWED = {
     "cluster": (1, 2, 3, 4),
 }
 
-# By tokens: (teams, slots, split, units, blocks). More units won wherever they fit, and `fit`
-# takes away those that do not.
-_FEW_TOKENS = [(1, 1, 1, 4, 3), (1, 2, 1, 4, 2), (1, 1, 2, 4, 1), (1, 1, 2, 2, 2), (1, 1, 4, 4, 1)]
-_HOPPER_SHAPES = {
-    8: [*_FEW_TOKENS, (1, 2, 1, 4, 3)],
-    16: [*_FEW_TOKENS, (1, 2, 2, 4, 1)],
-    32: [(1, 2, 1, 4, 2), (1, 1, 2, 4, 1), (1, 1, 4, 2, 1), (2, 1, 2, 2, 1)],
-    48: [(1, 2, 1, 4, 2)],
-    64: [(1, 2, 1, 4, 2), (2, 2, 1, 2, 1), (2, 1, 1, 4, 1), (3, 1, 1, 4, 1), (1, 1, 2, 2, 1)],
-    80: [(2, 2, 1, 2, 1)],
-    96: [(2, 2, 1, 2, 1), (2, 1, 1, 2, 1), (1, 2, 1, 2, 1), (1, 1, 2, 2, 1)],
-    128: [(2, 2, 1, 2, 1), (2, 1, 1, 2, 1), (3, 1, 1, 2, 1), (1, 1, 2, 2, 1)],
-    144: [(2, 2, 1, 2, 1)],
-    192: [(2, 1, 1, 2, 1)],
-    256: [(2, 1, 1, 2, 1)],
-}
-_PORTABLE_SHAPES = {
-    8: [(1, 1, 2, 2, 2), (1, 1, 4, 2, 1), (1, 2, 1, 4, 2)],
-    16: [(1, 1, 2, 2, 2), (1, 1, 4, 2, 1), (1, 2, 1, 4, 2)],
-    32: [(1, 1, 2, 2, 2), (2, 1, 1, 2, 2), (2, 2, 1, 2, 1)],
-    64: [(1, 1, 2, 2, 1), (2, 1, 1, 2, 2), (2, 2, 1, 1, 1), (2, 2, 1, 2, 1)],
-    96: [(2, 2, 1, 2, 1)],
-    128: [(2, 1, 1, 2, 1), (2, 2, 1, 1, 1)],
-}
 # However many rows there are, tiles from this size up may be the best.
 _LARGE_TILE = 96
 
 
 @attrs.frozen
 class Request:
-    """The arguments of `fit`. Unlike a Tiling, it outlasts a change to the kernels."""
-
-    hopper: bool
-    tokens: int
-    teams: int
-    slots: int
-    split: int
-    units: int
-    blocks: int
-    cluster: int = 1
+    family: Family
+    shape: Shape
 
     def __attrs_post_init__(self) -> None:
-        if type(self.hopper) is not bool:
-            raise MirgenError("hopper must be true or false")
         for name, allowed in _ALLOWED.items():
-            if type(value := getattr(self, name)) is not int or value not in allowed:
+            if type(value := getattr(self.shape, name)) is not int or value not in allowed:
                 raise MirgenError(f"{name} must be {either([*map(str, allowed)])}")
-        if self.teams * self.split > _MAX_WARPGROUPS:
+        if self.shape.teams * self.shape.split > _MAX_WARPGROUPS:
             raise MirgenError(f"teams times split must be at most {_MAX_WARPGROUPS}")
 
     @property
     def name(self) -> str:
-        shape = f"t{self.teams}s{self.slots}k{self.split}u{self.units}b{self.blocks}"
-        shape += f"c{self.cluster}" if self.cluster > 1 else ""
-        return f"{'hopper' if self.hopper else 'mma'}_{self.tokens}_{shape}"
+        own = self.shape
+        cluster = f"c{own.cluster}" if own.cluster > 1 else ""
+        parts = f"t{own.teams}s{own.slots}k{own.split}u{own.units}b{own.blocks}{cluster}"
+        return f"{self.family.name}_{own.tokens}_{parts}"
 
 
 def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
     """Refuses a request whose kernel could hang, or would not fit."""
-    if not all(one.is_whole_pieces for one in problem.passes):
+    if not problem.is_whole_pieces:
         raise MirgenError("rows of this length only have the unaligned kernel")
-    if request.hopper and not _has_hopper_kernels(problem, capability):
-        raise MirgenError("hopper needs sm_90a, and cannot take f16 rows with e8m0 weight scales")
-    tiling = fit(problem, **attrs.asdict(request))
+    if not request.family.serves(problem, capability):
+        raise MirgenError(f"{request.family.name} {request.family.limits}")
+    tiling = request.family.tiling.fit(problem, request.shape)
     # With one stage, the copies and the products would wait for each other.
     if tiling.stages < 2:
         raise MirgenError(f"{request.name} does not fit in shared memory")
@@ -112,10 +79,6 @@ def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
     return tiling
 
 
-def _has_hopper_kernels(problem: Problem, capability: int) -> bool:
-    return capability == _HOPPER and problem.suits_hopper
-
-
 def product_requests(problem: Problem, capability: int, rows: float) -> list[Request]:
     """Those worth timing at so many rows, or rows a group. No two give the same tiling."""
     if problem.groups is None:
@@ -124,22 +87,14 @@ def product_requests(problem: Problem, capability: int, rows: float) -> list[Req
     else:
         # Groups are uneven, and one that spills into a second tile is decoded twice.
         fewest, most = rows / 2, 2 * (rows + 2 * math.sqrt(rows))
-    hopper = _has_hopper_kernels(problem, capability)
-    shapes = _HOPPER_SHAPES if hopper else _PORTABLE_SHAPES
-    requests = [Request(hopper, tokens, *one) for tokens, own in shapes.items() for one in own]
-    if hopper and may_gain_from_clusters(problem):
-        requests += (
-            Request(True, *shape, size) for shape, sizes in CLUSTER_SHAPES.items() for size in sizes
-        )
+    family = family_for(problem, capability)
     by_tiling: dict[Tiling, Request] = {}
-    for request in requests:
-        if min(fewest, _LARGE_TILE) <= request.tokens <= max(most, 16):
+    for shape in family.trials(problem, math.ceil(rows)):
+        if min(fewest, _LARGE_TILE) <= shape.tokens <= max(most, 16):
             with suppress(MirgenError):
-                tiling = tiling_for(problem, request, capability)
-                # Clusters that cannot all run at once have no chance.
-                if tiling.cluster == 1 or dense_cycles(problem, tiling, math.ceil(rows)) < math.inf:
-                    by_tiling.setdefault(tiling, request)
-    return list(by_tiling.values())
+                request = Request(family, shape)
+                by_tiling.setdefault(tiling_for(problem, request, capability), request)
+    return sorted(by_tiling.values(), key=lambda one: (one.shape.cluster > 1, one.shape.tokens))
 
 
 def row_schedule_for(launch: RowLaunch, request: Schedule) -> RowSchedule:

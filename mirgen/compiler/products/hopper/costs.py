@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from mirgen.compiler.products.tiling import Problem, Tiling
+from mirgen.compiler.products.problem import Problem
+from mirgen.compiler.products.tiling import Tiling
 from mirgen.ir.packing import PANEL
 
 MULTIPROCESSORS = 132

@@ -1,0 +1,105 @@
+"""The geometry of a kernel of Hopper's family."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import attrs
+
+from mirgen.compiler.products.problem import Problem
+from mirgen.compiler.products.tiling import WARPGROUP, Shape, Tiling
+from mirgen.ir.packing import PANEL
+from mirgen.ir.requests import WARP
+
+_SHARED = 228 * 1024
+# What the driver takes for each block, and what its barriers may.
+_RESERVED_SHARED, _CONTROL_BYTES = 1024, 1024
+
+
+@attrs.frozen(kw_only=True)
+class HopperTiling(Tiling):
+    template = "matmul/hopper.cu.j2"
+    capability = 90
+    uses_maps = True
+
+    @classmethod
+    def fit(cls, problem: Problem, shape: Shape) -> Self:
+        # However few its tokens, a wgmma holds up decoding for as long as two mma.sync do. FP4 as
+        # stored is also cheaper to decode for mma.sync, which can take K in any order.
+        is_stored_fp4 = any(one.bits == 4 and not one.packed for one in problem.passes)
+        uses_wgmma = shape.tokens > (32 if is_stored_fp4 else 8)
+        return attrs.evolve(super().fit(problem, shape), uses_wgmma=uses_wgmma)
+
+    @property
+    def kind(self) -> str:
+        return "wgmma" if self.uses_wgmma else "tma"
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * (self.teams * self.split + 1)
+
+    @property
+    def shared_budget(self) -> int:
+        return _SHARED // self.blocks_per_sm - _RESERVED_SHARED - _CONTROL_BYTES
+
+    def shared_bytes(self, problem: Problem) -> int:
+        """The next tile's copies are under way during the epilogue."""
+        return self.stages * self.stage_bytes(problem) + self.epilogue_bytes(problem)
+
+    def copy_threads(self, problem: Problem) -> int:
+        by_hand = any(one.gathers or one.has_stored_scales for one in problem.passes)
+        return WARPGROUP if by_hand else WARP
+
+    def own_context(self, problem: Problem) -> dict[str, Any]:
+        return {
+            "widths": self._widths(problem),
+            "prefetched_stages": _prefetched_stages(problem),
+            "control_bytes": _CONTROL_BYTES,
+        }
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.cluster == 1
+
+    @property
+    def registers(self) -> tuple[int, int] | None:
+        shares = {(2, 1): (72, 216), (3, 1): (56, 152), (1, 2): (56, 200)}
+        key = (self.teams * self.split, self.blocks_per_sm)
+        return shares.get(key) if self.tokens >= 32 else None
+
+    def suits_cluster(self, problem: Problem) -> bool:
+        """Each block needs a stage to carry its tile, and the last needs room for all sums."""
+        shortest = min(math.ceil(one.length / PANEL) for one in problem.passes)
+        sums = 4 * PANEL * self.tokens * self.sum_panels(problem)
+        return self.cluster == 1 or (
+            problem.groups is None
+            and shortest > (self.cluster - 1) * self.split * self.units
+            and (self.cluster - 1) * sums <= self.stages * self.stage_bytes(problem)
+        )
+
+    def _widths(self, problem: Problem) -> tuple[int, ...]:
+        """The token counts that have a main loop of their own, so that a small group costs less.
+
+        Wider tiles, and those of more teams, would spill registers. The loops must also fit in the
+        instruction cache together, which rules out some.
+        """
+        tokens = self.tokens
+        if problem.groups is None or tokens > 96 or self.teams > 2:
+            return (tokens,)
+        step = 8 if tokens <= 32 else 16 if tokens <= 64 else 32
+        widths = (*range(max(step, 16), tokens, step), tokens)
+        if len(problem.passes) > 1:
+            return widths[-1:] if self.uses_wgmma else widths
+        return widths if self.uses_wgmma else widths[-2:]
+
+
+def _prefetched_stages(problem: Problem) -> int:
+    """Of a block's first weights, while the kernel before runs.
+
+    Its copies queue behind these, and a dense block starts too late to hide more than one.
+    A grouped one starts sooner, but 16-bit weights only take time from the product before.
+    """
+    if problem.groups is None:
+        return 1
+    return 2 if problem.passes[0].packed else 0 if problem.passes[0].bits == 16 else 1

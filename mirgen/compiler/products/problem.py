@@ -1,0 +1,64 @@
+"""What a tiling depends on, of a launch with matrix products."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+
+from mirgen.ir.dims import Term
+from mirgen.ir.packing import PANEL
+
+
+@attrs.frozen
+class Pass:
+    """One walk along K, of one x against one or two weights."""
+
+    length: int
+    products: int
+    bits: int
+    block: int | None
+    packed: bool
+    gathers: bool
+    scales_sums: bool
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one row of a unit."""
+        return PANEL * self.bits // 8
+
+    @property
+    def has_stored_scales(self) -> bool:
+        return self.block is not None and not self.packed
+
+    def panel_bytes(self, units: int) -> int:
+        """Of so many units in shared memory. Scales as stored are as ScaleCopier leaves them."""
+        scales = units * PANEL // self.block if self.block else 0
+        if self.block and not self.packed:
+            scales = 4 * (math.ceil(scales / 4) + (self.length // self.block % 4 > 0))
+        return PANEL * (units * self.row_bytes + scales)
+
+    @property
+    def is_whole_pieces(self) -> bool:
+        """Whether its rows end on 16 bytes, as asynchronous copies need."""
+        return self.length * (16 if self.packed else self.bits) % 128 == 0
+
+
+@attrs.frozen
+class Problem:
+    rows: Term
+    columns: Term
+    groups: Term | None
+    jobs: int
+    # In each job.
+    products: int
+    passes: tuple[Pass, ...]
+
+    @property
+    def width(self) -> int:
+        """The neighbouring columns that the epilogue takes at once."""
+        return math.gcd(self.columns, 8) if isinstance(self.columns, int) else 1
+
+    @property
+    def is_whole_pieces(self) -> bool:
+        return all(one.is_whole_pieces for one in self.passes)
