@@ -81,12 +81,12 @@ def gated_quantize(
     return mg.quantize(h.to(x.dtype), format, global_scale, layout=layout)
 
 
-def _rotate(x: mg.Value, angles: mg.Value) -> mg.Value:
+def _rotate(normalized: mg.Value, angles: mg.Value) -> mg.Value:
     """`angles` holds each token's cosines, then its sines."""
-    halves = x.reshape(tokens, -1, 2, head_dim // 2)
+    halves = normalized.reshape(tokens, -1, 2, head_dim // 2)
     cos, sin = (angles.reshape(tokens, 1, 2, -1)[:, :, None, part] for part in (0, 1))
     signs = mg.where(mg.arange(2) == 0, -1.0, 1.0)[:, None]
-    return (halves * cos + halves[:, :, ::-1] * (signs * sin)).reshape(x.shape)
+    return (halves * cos + halves[:, :, ::-1] * (signs * sin)).reshape(normalized.shape)
 
 
 @mg.operator(

@@ -33,32 +33,24 @@ def _packed_e4m3(scale: mg.Value) -> mg.Value:
 )
 def pack_fp4(weight: mg.Value) -> dict[str, mg.Value]:
     """The codes and scales of `mg.pack`, with one row of bytes for each panel."""
-    block, units = weight.dtype.block, (hidden + 63) // 64
-    byte = mg.arange(units * 2048)
-    thread = byte // 16 % 128
-    row = thread // 32 * 16 + thread // 4 % 8
-    column = byte // 2048 * 64 + byte // 4 % 4 * 16 + thread % 4 * 2 + byte // 2 % 2
+    packing = weight.dtype.packing
+    byte = mg.arange(packing.code_bytes(hidden))
     fields = []
-    for pair, (sign_bit, magnitude_bit) in enumerate([(15, 6), (9, 0), (13, 3), (14, 10)]):
-        own_row, own_column = row + pair % 2 * 8, column + pair // 2 * 8
-        code = _by_panel(weight.data, own_row, own_column // 2) >> own_column % 2 * 4 & 15
+    places = packing.code_places(byte)
+    for (row, column), (sign_bit, magnitude_bit) in zip(places, packing.FIELDS, strict=True):
+        code = _by_panel(weight.data, row, column // 2) >> column % 2 * 4 & 15
         if weight.dtype == mg.nvfp4:
             # A packed scale has no sign and no zero, so the codes take those on.
-            scale = _by_panel(weight.scales, own_row, own_column // block)
+            scale = _by_panel(weight.scales, row, column // packing.block)
             code = mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
         fields.append(code >> 3 << sign_bit | (code & 7) << magnitude_bit)
     data = (fields[0] | fields[1] | fields[2] | fields[3]) >> byte % 2 * 8
 
-    blocks = 64 // block
-    place = mg.arange(units * 64 * blocks)
-    quad = place // (2 * blocks) % 32
-    scale_row = quad // 8 * 16 + quad % 8 + place // 2 % 2 * 8
-    scale_column = place // (64 * blocks) * blocks + place % (2 * blocks) // 4 * 2 + place % 2
-    scales = _by_panel(weight.scales, scale_row, scale_column)
+    scales = _by_panel(weight.scales, *packing.scale_place(mg.arange(packing.scale_bytes(hidden))))
     if weight.dtype == mg.nvfp4:
         return {"data": data.to(mg.u8), "scales": _packed_e4m3(scales).to(mg.u8)}
-    # A packed e8m0 scale is 2^110 too large, and decodes exactly only within this range.
-    size = mg.abs(weight)
-    inexact = mg.max(~((size == 0) | ((size >= 2.0**-110) & (size <= 2.0**15))))
-    folded = mg.minimum(scales + 110, 254)
+    # A packed e8m0 scale decodes exactly only within this range.
+    size, least = mg.abs(weight), 2.0**-packing.E8M0_BIAS
+    inexact = mg.max(~((size == 0) | ((size >= least) & (size <= 2.0**15))))
+    folded = mg.minimum(scales + packing.E8M0_BIAS, 254)
     return {"data": data.to(mg.u8), "scales": folded.to(mg.u8), "inexact": inexact.to(mg.u8)}

@@ -7,6 +7,9 @@
 // Why:    rows of 4096: each thread takes 32 values, 8 at a time, in registers
 // Entry:  add_rms_norm_quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else add_rms_norm_quantize_kernel_unaligned. Strides count elements.
+// Body:   from line 449, after the helpers that it calls.
+
+namespace mirgen::add_rms_norm_quantize_ebc9d19a {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -108,6 +111,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -481,25 +486,30 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
     x[step] = load<8, ALIGNED>(x_row + (step * 1024 + thread * 8));
     weight[step] = load<8, ALIGNED>(args.weight + (step * 1024 + thread * 8));
   }
-  __shared__ __align__(16) float sum_partials[ROWS_PER_BLOCK][4];
+  __shared__ __align__(16) float residual_sum_partials[ROWS_PER_BLOCK][4];
 
   // inverse = mg.rsqrt(mg.mean(x * x) + eps)
-  float sum = 0;
-  float add[4][8];
-  float cast[4][8];
+  float residual_sum = 0;
+  float residual_values[4][8];
+  float residual_values_rounded[4][8];
   UNROLL for (int step = 0; step < 4; ++step) {
     // normal = _normalize(residual.store(residual + x), eps)
-    UNROLL for (int i = 0; i < 8; ++i) add[step][i] = residual[step][i] + x[step][i];
-    UNROLL for (int i = 0; i < 8; ++i) cast[step][i] = bf16::round(add[step][i]);
-    UNROLL for (int i = 0; i < 8; ++i) sum = fmaf(cast[step][i], cast[step][i], sum);
+    UNROLL for (int i = 0; i < 8; ++i) residual_values[step][i] = residual[step][i] + x[step][i];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      residual_values_rounded[step][i] = bf16::round(residual_values[step][i]);
+    }
+    UNROLL for (int i = 0; i < 8; ++i) {
+      residual_sum =
+          fmaf(residual_values_rounded[step][i], residual_values_rounded[step][i], residual_sum);
+    }
   }
-  sum = reduce_warps<Sum>(sum, sum_partials[threadIdx.y]);
-  const float inverse = rsqrt_approx((sum / 4096.0f) + args.eps);
+  residual_sum = reduce_warps<Sum>(residual_sum, residual_sum_partials[threadIdx.y]);
+  const float inverse = rsqrt_approx((residual_sum / 4096.0f) + args.eps);
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 4; ++step) {
     // return x * inverse
     float normal[8];
-    UNROLL for (int i = 0; i < 8; ++i) normal[i] = cast[step][i] * inverse;
+    UNROLL for (int i = 0; i < 8; ++i) normal[i] = residual_values_rounded[step][i] * inverse;
     // y = (normal * (1 + weight if unit_offset else weight)).to(x.dtype)
     float y[8];
     UNROLL for (int i = 0; i < 8; ++i) y[i] = bf16::round(normal[i] * weight[step][i]);
@@ -509,11 +519,12 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
     amax = reduce_lanes<Max, 16>(amax);
     const float scale = ((amax < infinity()) ? max_nan(amax, 1.0e-04f) : not_a_number()) / 448.0f;
     const Vector<u8, 8> codes = quantize_by<e4m3>(y, scale, amax);
-    store<ALIGNED>(residual_row + (step * 1024 + thread * 8), pack<bf16>(add[step]));
+    store<ALIGNED>(residual_row + (step * 1024 + thread * 8), pack<bf16>(residual_values[step]));
     store<ALIGNED>(out_data_row + (step * 1024 + thread * 8), codes);
-    if (thread % 16 ==
-        0) store<ALIGNED>(args.out_scales + args.out_scales_layout.offset(row,
-        step * 8 + thread / 16), pack<float>({scale}));
+    if (thread % 16 == 0) {
+      store<ALIGNED>(args.out_scales + args.out_scales_layout.offset(row, step * 8 + thread / 16),
+          pack<float>({scale}));
+    }
   }
 }
 
@@ -526,3 +537,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1
 add_rms_norm_quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::add_rms_norm_quantize_ebc9d19a

@@ -7,6 +7,9 @@
 // Why:    rows of 4096: each thread takes 32 values, 16 at a time, in registers
 // Entry:  add_rms_norm_quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else add_rms_norm_quantize_kernel_unaligned. Strides count elements.
+// Body:   from line 479, after the helpers that it calls.
+
+namespace mirgen::add_rms_norm_quantize_466ede0b {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -118,6 +121,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -512,30 +517,35 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
     x[step] = load<16, ALIGNED>(x_row + (step * 2048 + thread * 16));
     weight[step] = load<16, ALIGNED>(args.weight + (step * 2048 + thread * 16));
   }
-  __shared__ __align__(16) float sum_partials[ROWS_PER_BLOCK][4];
+  __shared__ __align__(16) float residual_sum_partials[ROWS_PER_BLOCK][4];
 
   // inverse = mg.rsqrt(mg.mean(x * x) + eps)
-  float sum = 0;
-  float add[2][16];
-  float cast[2][16];
+  float residual_sum = 0;
+  float residual_values[2][16];
+  float residual_values_rounded[2][16];
   UNROLL for (int step = 0; step < 2; ++step) {
     // normal = _normalize(residual.store(residual + x), eps)
-    UNROLL for (int i = 0; i < 16; ++i) add[step][i] = residual[step][i] + x[step][i];
-    UNROLL for (int i = 0; i < 16; ++i) cast[step][i] = bf16::round(add[step][i]);
-    UNROLL for (int i = 0; i < 16; ++i) sum = fmaf(cast[step][i], cast[step][i], sum);
+    UNROLL for (int i = 0; i < 16; ++i) residual_values[step][i] = residual[step][i] + x[step][i];
+    UNROLL for (int i = 0; i < 16; ++i) {
+      residual_values_rounded[step][i] = bf16::round(residual_values[step][i]);
+    }
+    UNROLL for (int i = 0; i < 16; ++i) {
+      residual_sum =
+          fmaf(residual_values_rounded[step][i], residual_values_rounded[step][i], residual_sum);
+    }
   }
-  sum = reduce_warps<Sum>(sum, sum_partials[threadIdx.y]);
-  const float inverse = rsqrt_approx((sum / 4096.0f) + args.eps);
+  residual_sum = reduce_warps<Sum>(residual_sum, residual_sum_partials[threadIdx.y]);
+  const float inverse = rsqrt_approx((residual_sum / 4096.0f) + args.eps);
   const float global_scale = args.global_scale[0];
 
   // return mg.quantize(y, format, global_scale, layout=layout)
-  const float checked_global_scale =
-      ((0.0f < global_scale) & (global_scale < infinity())) ? global_scale : not_a_number();
+  const float checked_global_scale = ((0.0f < global_scale) & (global_scale < infinity()))
+      ? global_scale : not_a_number();
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 2; ++step) {
     // return x * inverse
     float normal[16];
-    UNROLL for (int i = 0; i < 16; ++i) normal[i] = cast[step][i] * inverse;
+    UNROLL for (int i = 0; i < 16; ++i) normal[i] = residual_values_rounded[step][i] * inverse;
     // y = (normal * (1 + weight if unit_offset else weight)).to(x.dtype)
     float y[16];
     UNROLL for (int i = 0; i < 16; ++i) y[i] = bf16::round(normal[i] * weight[step][i]);
@@ -546,7 +556,7 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
     const i64 scale = i64(e4m3::code(max_nan(ratio, least_scale)));
     const float divisor = e4m3::unpack(scale, 0) * checked_global_scale;
     const Vector<u8, 8> codes = quantize_by<e2m1>(y, divisor, amax);
-    store<ALIGNED>(residual_row + (step * 2048 + thread * 16), pack<bf16>(add[step]));
+    store<ALIGNED>(residual_row + (step * 2048 + thread * 16), pack<bf16>(residual_values[step]));
     store<ALIGNED>(out_data_row + (step * 1024 + thread * 8), codes);
     store_tiled<256>(args.out_scales, row, step * 128 + thread, scale);
   }
@@ -576,3 +586,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1
 add_rms_norm_quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::add_rms_norm_quantize_466ede0b

@@ -7,6 +7,9 @@
 // Why:    rows of 4096: each thread takes 32 values, 8 at a time, in registers
 // Entry:  dequantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else dequantize_kernel_unaligned. Strides count elements.
+// Body:   from line 241, after the helpers that it calls.
+
+namespace mirgen::dequantize_7801e3ed {
 
 // Only the `a` and `f` targets have it. NVRTC 12.8 has no family macro, but one for each target.
 #if (__CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000 || defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
@@ -15,7 +18,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Ties go to even, and NaN becomes 0x7FFF.
 __device__ inline unsigned cvt_bf16x2(float low, float high) {
@@ -55,6 +58,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -254,8 +259,9 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
   // The first blocks start while the kernel before is still running.
   UNROLL for (int step = 0; step < 4; ++step) {
     if (blockIdx.x < 256) prefetch_to_l2(q_data_row + (step * 512 + thread * 4));
-    if (blockIdx.x < 256) prefetch_to_l2(args.q_scales + args.q_scales_layout.offset(row,
-        step * 32 + thread / 4));
+    if (blockIdx.x < 256) {
+      prefetch_to_l2(args.q_scales + args.q_scales_layout.offset(row, step * 32 + thread / 4));
+    }
   }
   wait_for_earlier_kernel();
 
@@ -264,16 +270,16 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
   Vector<u8, 1> q_scales[4];
   UNROLL for (int step = 0; step < 4; ++step) {
     q_data[step] = load<4, ALIGNED>(q_data_row + (step * 512 + thread * 4));
-    q_scales[step] = load<1,
-        ALIGNED>(args.q_scales + args.q_scales_layout.offset(row, step * 32 + thread / 4));
+    q_scales[step] =
+        load<1, ALIGNED>(args.q_scales + args.q_scales_layout.offset(row, step * 32 + thread / 4));
   }
   bf16* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 4; ++step) {
     // return q.to(dtype)
     const float scale = e8m0_value(q_scales[step][0]);
-    float multiply[8];
-    UNROLL for (int i = 0; i < 8; ++i) multiply[i] = decode<e2m1>(q_data[step], i) * scale;
-    store<ALIGNED>(out_row + (step * 1024 + thread * 8), pack<bf16>(multiply));
+    float out_values[8];
+    UNROLL for (int i = 0; i < 8; ++i) out_values[i] = decode<e2m1>(q_data[step], i) * scale;
+    store<ALIGNED>(out_row + (step * 1024 + thread * 8), pack<bf16>(out_values));
   }
 }
 
@@ -286,3 +292,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 dequantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_rows<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::dequantize_7801e3ed

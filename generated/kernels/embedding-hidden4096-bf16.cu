@@ -7,8 +7,11 @@
 // Why:    rows of 4096: each thread takes 32 values, 8 at a time, in registers
 // Entry:  embedding_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else embedding_kernel_unaligned. Strides count elements.
+// Body:   from line 173, after the helpers that it calls.
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+namespace mirgen::embedding_b27d9386 {
+
+#ifdef __CUDACC__
 
 // Ties go to even, and NaN becomes 0x7FFF.
 __device__ inline unsigned cvt_bf16x2(float low, float high) {
@@ -27,6 +30,8 @@ __device__ inline void wait_for_earlier_kernel() {
 #endif
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -184,15 +189,15 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   wait_for_earlier_kernel();
   const i64 row = block;
   const i64 ids = args.ids[args.ids_stride0.offset<ALIGNED>(row)];
-  const i64 id = checked_id(ids, args.vocabulary);
-  const bf16* table_row = args.table + args.table_stride0.offset<ALIGNED>(id);
+  const i64 checked_ids = checked_id(ids, args.vocabulary);
+  const bf16* table_row = args.table + args.table_stride0.offset<ALIGNED>(checked_ids);
   const int thread = threadIdx.x;
 
   // All loads first, so that they overlap.
   Vector<bf16, 8> table[4];
   UNROLL for (int step = 0; step < 4; ++step) {
-    table[step] = id >= 0 ? load<8, ALIGNED>(table_row + (step * 1024 + thread * 8)) : Vector<bf16,
-        8>{};
+    table[step] = checked_ids >= 0 ? load<8, ALIGNED>(table_row + (step * 1024 + thread * 8))
+        : Vector<bf16, 8>{};
   }
 
   // scale = mg.where((ids >= 0) & (ids < vocabulary), output_scale, 1)
@@ -200,9 +205,9 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   bf16* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 4; ++step) {
     // return (table[ids] * scale[:, None]).to(dtype)
-    float multiply[8];
-    UNROLL for (int i = 0; i < 8; ++i) multiply[i] = table[step][i] * scale;
-    store<ALIGNED>(out_row + (step * 1024 + thread * 8), pack<bf16>(multiply));
+    float out_values[8];
+    UNROLL for (int i = 0; i < 8; ++i) out_values[i] = table[step][i] * scale;
+    store<ALIGNED>(out_row + (step * 1024 + thread * 8), pack<bf16>(out_values));
   }
 }
 
@@ -215,3 +220,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 embedding_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::embedding_b27d9386

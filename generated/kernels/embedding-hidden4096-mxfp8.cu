@@ -7,12 +7,15 @@
 // Why:    rows of 4096: each thread takes 32 values, 8 at a time, in registers
 // Entry:  embedding_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else embedding_kernel_unaligned. Strides count elements.
+// Body:   from line 286, after the helpers that it calls.
+
+namespace mirgen::embedding_b797939f {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Ties go to even, and NaN becomes 0x7FFF.
 __device__ inline unsigned cvt_bf16x2(float low, float high) {
@@ -65,6 +68,8 @@ __device__ inline void wait_for_earlier_kernel() {
 #endif
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -299,19 +304,18 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   wait_for_earlier_kernel();
   const i64 row = block;
   const i64 ids = args.ids[args.ids_stride0.offset<ALIGNED>(row)];
-  const i64 id = checked_id(ids, args.vocabulary);
-  const u8* table_data_row = args.table_data + args.table_data_stride0.offset<ALIGNED>(id);
+  const i64 checked_ids = checked_id(ids, args.vocabulary);
+  const u8* table_data_row = args.table_data + args.table_data_stride0.offset<ALIGNED>(checked_ids);
   const int thread = threadIdx.x;
 
   // All loads first, so that they overlap.
   Vector<u8, 8> table_data[4];
   Vector<u8, 1> table_scales[4];
   UNROLL for (int step = 0; step < 4; ++step) {
-    table_data[step] = id >= 0 ? load<8,
-        ALIGNED>(table_data_row + (step * 1024 + thread * 8)) : Vector<u8, 8>{};
-    table_scales[step] = id >= 0 ? load<1,
-        ALIGNED>(args.table_scales + args.table_scales_layout.offset(id, step * 32 + thread / 4))
-        : Vector<u8, 1>{};
+    table_data[step] = checked_ids >= 0
+        ? load<8, ALIGNED>(table_data_row + (step * 1024 + thread * 8)) : Vector<u8, 8>{};
+    table_scales[step] = checked_ids >= 0 ? load<1, ALIGNED>(args.table_scales
+        + args.table_scales_layout.offset(checked_ids, step * 32 + thread / 4)) : Vector<u8, 1>{};
   }
 
   // scale = mg.where((ids >= 0) & (ids < vocabulary), output_scale, 1)
@@ -319,11 +323,12 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   bf16* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 4; ++step) {
     // return (table[ids] * scale[:, None]).to(dtype)
-    const float scale_2 = e8m0_value(table_scales[step][0]);
-    float multiply[8];
-    UNROLL for (int i = 0; i < 8; ++i)
-        multiply[i] = (decode<e4m3>(table_data[step], i) * scale_2) * scale;
-    store<ALIGNED>(out_row + (step * 1024 + thread * 8), pack<bf16>(multiply));
+    const float table_scales_scale = e8m0_value(table_scales[step][0]);
+    float out_values[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      out_values[i] = (decode<e4m3>(table_data[step], i) * table_scales_scale) * scale;
+    }
+    store<ALIGNED>(out_row + (step * 1024 + thread * 8), pack<bf16>(out_values));
   }
 }
 
@@ -336,3 +341,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 embedding_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::embedding_b797939f

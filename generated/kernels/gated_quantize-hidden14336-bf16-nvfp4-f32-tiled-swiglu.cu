@@ -7,6 +7,9 @@
 // Why:    rows of 14336: each thread takes 32 values, 16 at a time, in registers; the parts of a row are independent, so 2 blocks share it
 // Entry:  gated_quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else gated_quantize_kernel_unaligned. Strides count elements.
+// Body:   from line 460, after the helpers that it calls.
+
+namespace mirgen::gated_quantize_273d9f10 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -118,6 +121,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -475,8 +480,9 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   // The first blocks start while the kernel before is still running.
   UNROLL for (int step = 0; step < 2; ++step) {
     if (blockIdx.x < 256) prefetch_to_l2(x_row + (slice * 7168 + step * 3584 + thread * 16));
-    if (blockIdx.x < 256) prefetch_to_l2(x_row
-        + (slice * 7168 + step * 3584 + thread * 16 + 14336));
+    if (blockIdx.x < 256) {
+      prefetch_to_l2(x_row + (slice * 7168 + step * 3584 + thread * 16 + 14336));
+    }
   }
   wait_for_earlier_kernel();
 
@@ -490,22 +496,22 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const float global_scale = args.global_scale[0];
 
   // return mg.quantize(h.to(x.dtype), format, global_scale, layout=layout)
-  const float checked_global_scale =
-      ((0.0f < global_scale) & (global_scale < infinity())) ? global_scale : not_a_number();
+  const float checked_global_scale = ((0.0f < global_scale) & (global_scale < infinity()))
+      ? global_scale : not_a_number();
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 2; ++step) {
     // h = (mg.silu(gate) if act == "swiglu" else mg.gelu_tanh(gate)) * up
     float h[16];
     UNROLL for (int i = 0; i < 16; ++i) h[i] = silu(x[step][i]) * x_2[step][i];
-    float cast[16];
-    UNROLL for (int i = 0; i < 16; ++i) cast[i] = bf16::round(h[i]);
+    float h_converted[16];
+    UNROLL for (int i = 0; i < 16; ++i) h_converted[i] = bf16::round(h[i]);
     float amax = lowest<float>();
-    UNROLL for (int i = 0; i < 16; ++i) amax = max_nan(amax, fabsf(cast[i]));
+    UNROLL for (int i = 0; i < 16; ++i) amax = max_nan(amax, fabsf(h_converted[i]));
     const float ratio = amax / (6.0f * checked_global_scale);
     const float least_scale = (amax == 0.0f) ? 1.0f : 0.001953125f;
     const i64 scale = i64(e4m3::code(max_nan(ratio, least_scale)));
     const float divisor = e4m3::unpack(scale, 0) * checked_global_scale;
-    const Vector<u8, 8> codes = quantize_by<e2m1>(cast, divisor, amax);
+    const Vector<u8, 8> codes = quantize_by<e2m1>(h_converted, divisor, amax);
     store<ALIGNED>(out_data_row + (slice * 3584 + step * 1792 + thread * 8), codes);
     store_tiled<896>(args.out_scales, row, slice * 448 + step * 224 + thread, scale);
   }
@@ -535,3 +541,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 gated_quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::gated_quantize_273d9f10

@@ -7,6 +7,9 @@
 // Why:    rows of 2880: each thread takes 32 values, 16 at a time, in registers
 // Entry:  gated_quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else gated_quantize_kernel_unaligned. Strides count elements.
+// Body:   from line 392, after the helpers that it calls.
+
+namespace mirgen::gated_quantize_cff0a127 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -115,6 +118,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -419,7 +424,7 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   }
 
   // h = gate * mg.sigmoid(alpha * gate) * (mg.clip(up, -limit, limit) + 1)
-  const float negate = -args.limit;
+  const float negated = -args.limit;
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   u8* out_scales_row = args.out_scales + args.out_scales_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 2; ++step) {
@@ -432,17 +437,18 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
     float up[16];
     UNROLL for (int i = 0; i < 16; ++i) up[i] = x[step][2 * i + 1];
     float h[16];
-    UNROLL for (int i = 0; i < 16; ++i)
-        h[i] = (gate[i] * sigmoid(args.alpha * gate[i]))
-        * (min_nan(max_nan(up[i], negate), args.limit) + 1.0f);
+    UNROLL for (int i = 0; i < 16; ++i) {
+      h[i] = (gate[i] * sigmoid(args.alpha * gate[i]))
+          * (min_nan(max_nan(up[i], negated), args.limit) + 1.0f);
+    }
     // return mg.quantize(h.to(x.dtype), format, global_scale, layout=layout)
-    float cast[16];
-    UNROLL for (int i = 0; i < 16; ++i) cast[i] = bf16::round(h[i]);
+    float h_converted[16];
+    UNROLL for (int i = 0; i < 16; ++i) h_converted[i] = bf16::round(h[i]);
     float amax = lowest<float>();
-    UNROLL for (int i = 0; i < 16; ++i) amax = max_nan(amax, fabsf(cast[i]));
+    UNROLL for (int i = 0; i < 16; ++i) amax = max_nan(amax, fabsf(h_converted[i]));
     amax = reduce_lanes<Max, 2>(amax);
     const i64 scale = i64(e8m0_scale<e4m3, true>(amax));
-    const Vector<u8, 16> codes = quantize_by_e8m0<e4m3>(cast, scale);
+    const Vector<u8, 16> codes = quantize_by_e8m0<e4m3>(h_converted, scale);
     if (in_row) store<ALIGNED>(out_data_row + chunk * 16, codes);
     if (in_row && chunk % 2 == 0) store<ALIGNED>(out_scales_row + chunk / 2, pack<u8>({scale}));
   }
@@ -457,3 +463,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 gated_quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::gated_quantize_cff0a127

@@ -7,6 +7,9 @@
 // Why:    rows of 4096: each thread takes 32 values, 16 at a time, in registers
 // Entry:  gated_rms_norm_fp8_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else gated_rms_norm_fp8_kernel_unaligned. Strides count elements.
+// Body:   from line 420, after the helpers that it calls.
+
+namespace mirgen::gated_rms_norm_fp8_15a71caa {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -115,6 +118,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -439,10 +444,12 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
 
   // The first blocks start while the kernel before is still running.
   UNROLL for (int step = 0; step < 2; ++step) {
-    if (blockIdx.x < 256) prefetch_to_l2(x_row + (step * 16 + thread / 8) * args.x_stride1
-        + thread % 8 * 16);
-    if (blockIdx.x < 256) prefetch_to_l2(gate_row + (step * 16 + thread / 8) * args.gate_stride1
-        + thread % 8 * 16);
+    if (blockIdx.x < 256) {
+      prefetch_to_l2(x_row + (step * 16 + thread / 8) * args.x_stride1 + thread % 8 * 16);
+    }
+    if (blockIdx.x < 256) {
+      prefetch_to_l2(gate_row + (step * 16 + thread / 8) * args.gate_stride1 + thread % 8 * 16);
+    }
   }
   if (blockIdx.x < 256) prefetch_to_l2(args.weight + thread % 8 * 16);
   wait_for_earlier_kernel();
@@ -451,24 +458,25 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   Vector<bf16, 16> x[2];
   Vector<bf16, 16> gate[2];
   UNROLL for (int step = 0; step < 2; ++step) {
-    x[step] = load<16,
-        ALIGNED>(x_row + (step * 16 + thread / 8) * args.x_stride1 + thread % 8 * 16);
-    gate[step] = load<16,
-        ALIGNED>(gate_row + (step * 16 + thread / 8) * args.gate_stride1 + thread % 8 * 16);
+    x[step] =
+        load<16, ALIGNED>(x_row + (step * 16 + thread / 8) * args.x_stride1 + thread % 8 * 16);
+    gate[step] = load<16, ALIGNED>(
+        gate_row + (step * 16 + thread / 8) * args.gate_stride1 + thread % 8 * 16);
   }
   const Vector<bf16, 16> weight = load<16, ALIGNED>(args.weight + thread % 8 * 16);
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   float* out_scales_row = args.out_scales + args.out_scales_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 2; ++step) {
     // inverse = mg.rsqrt(mg.mean(x * x) + eps)
-    float sum = 0;
-    UNROLL for (int i = 0; i < 16; ++i) sum = fmaf(x[step][i], x[step][i], sum);
-    sum = reduce_lanes<Sum, 8>(sum);
-    const float inverse = rsqrt_approx((sum / 128.0f) + args.eps);
+    float x_sum = 0;
+    UNROLL for (int i = 0; i < 16; ++i) x_sum = fmaf(x[step][i], x[step][i], x_sum);
+    x_sum = reduce_lanes<Sum, 8>(x_sum);
+    const float inverse = rsqrt_approx((x_sum / 128.0f) + args.eps);
     // y = (_normalize(x, eps) * weight * mg.silu(gate)).to(x.dtype)
     float y[16];
-    UNROLL for (int i = 0; i < 16; ++i)
-        y[i] = bf16::round(((x[step][i] * inverse) * weight[i]) * silu(gate[step][i]));
+    UNROLL for (int i = 0; i < 16; ++i) {
+      y[i] = bf16::round(((x[step][i] * inverse) * weight[i]) * silu(gate[step][i]));
+    }
     // return mg.quantize(y.reshape(tokens, heads * head_dim), mg.fp8_group128, layout=layout)
     float amax = lowest<float>();
     UNROLL for (int i = 0; i < 16; ++i) amax = max_nan(amax, fabsf(y[i]));
@@ -476,8 +484,9 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
     const float scale = ((amax < infinity()) ? max_nan(amax, 1.0e-04f) : not_a_number()) / 448.0f;
     const Vector<u8, 16> codes = quantize_by<e4m3>(y, scale, amax);
     store<ALIGNED>(out_data_row + (step * 2048 + thread * 16), codes);
-    if (thread % 8 == 0) store<ALIGNED>(out_scales_row + (step * 16 + thread / 8),
-        pack<float>({scale}));
+    if (thread % 8 == 0) {
+      store<ALIGNED>(out_scales_row + (step * 16 + thread / 8), pack<float>({scale}));
+    }
   }
 }
 
@@ -490,3 +499,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 gated_rms_norm_fp8_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::gated_rms_norm_fp8_15a71caa

@@ -5,12 +5,15 @@
 // Grid:   64*((tokens + 15) // 16)
 // Block:  256, with 46080 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
+// Body:   from line 522, after the helpers that it calls.
+
+namespace mirgen::linear_8488dd30 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // The block's dynamic shared memory, aligned to 1,024 bytes as swizzled tiles need.
 __device__ inline unsigned char* dynamic_shared() {
@@ -163,6 +166,8 @@ __device__ inline unsigned select_bits(unsigned mask, unsigned chosen, unsigned 
   return result;
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -525,6 +530,7 @@ constexpr int TEAMS = 1, SPLIT = 2, UNITS = 1;
 constexpr int PRODUCTS = 1, DEPTH = 1, SLOTS = PRODUCTS * DEPTH;
 constexpr int JOBS = 1;
 constexpr int STAGES = 5, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 9216;
+constexpr int SHARED_BYTES = 46080;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 256;
 // The epilogue takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
@@ -600,6 +606,9 @@ struct Stage {
   // A row of weights has SPAN scales in each stage, which take SCALE_ROW bytes there.
   static constexpr int SPAN = STAGE_UNITS * Unit::BLOCKS;
   static constexpr int SCALE_ROW = SPAN;
+  static constexpr int PANEL_BYTES = STAGE_UNITS * Unit::CODE_BYTES + 64 * SCALE_ROW;
+  static_assert(STAGE_UNITS * TOKENS * 128 + PANELS * PANEL_BYTES <= STAGE_BYTES);
+  static_assert(STAGE_BYTES % 1024 == 0, "A stage starts where the swizzle does.");
   u8* start;
 
   __device__ u8* x(int unit) const { return start + unit * TOKENS * 128; }
@@ -670,12 +679,14 @@ __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLO
   }
 }
 
+// A gap of 4 after each token avoids bank conflicts.
+using Staged = float[SPLIT][SLOTS][BATCH][68];
+
 // Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
 // a fixed order and leaves neighbouring columns in one thread.
 struct Batch {
   static constexpr u32 LANES = DEPTH * 64 / WIDTH / ITEMS;
-  // A gap of 4 after each token avoids bank conflicts.
-  float (&staged)[SPLIT][SLOTS][BATCH][68];
+  Staged& staged;
   const float (&sums)[SLOTS][TOKENS / 2];
   int first_token;
 
@@ -735,7 +746,7 @@ __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
 template <class Epilogue>
 __device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
                               const float (&sums)[SLOTS][TOKENS / 2]) {
-  auto& staged = reinterpret_cast<float (*)[SPLIT][SLOTS][BATCH][68]>(shared)[team()];
+  Staged& staged = reinterpret_cast<Staged*>(shared)[team()];
 #pragma unroll 1
   for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
 }
@@ -805,6 +816,9 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
   __syncthreads();
 }
 
+// The epilogue takes the stages' place.
+static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES && TEAMS * sizeof(Staged) <= SHARED_BYTES);
+
 extern "C" __global__ void __launch_bounds__(MATH_THREADS, 2)
 linear_kernel(const __grid_constant__ Arguments args) {
   wait_for_earlier_kernel();
@@ -816,3 +830,5 @@ linear_kernel(const __grid_constant__ Arguments args) {
   accumulate<Pass0>(args, tile, shared, sums);
   finish(store_batch, tile, shared, sums);
 }
+
+}  // namespace mirgen::linear_8488dd30

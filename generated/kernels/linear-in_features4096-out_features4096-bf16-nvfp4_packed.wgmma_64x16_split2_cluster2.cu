@@ -5,12 +5,15 @@
 // Grid:   128*((tokens + 15) // 16)
 // Block:  384, with 217600 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
+// Body:   from line 672, after the helpers that it calls.
+
+namespace mirgen::linear_7e125bb4 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // The block's dynamic shared memory, aligned to 1,024 bytes as swizzled tiles need.
 __device__ inline unsigned char* dynamic_shared() {
@@ -257,7 +260,7 @@ __device__ inline void prefetch_map(const TensorMap* map) {
 
 // What the BLOCKS blocks of a cluster do together.
 template <int BLOCKS>
-struct MirgenCluster {
+struct Cluster {
   // Lets the other blocks use this thread's new mbarriers after the next `sync`.
   __device__ static void share_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -301,6 +304,8 @@ __device__ inline void pin(float& value) { asm volatile("" : "+f"(value) :: "mem
 
 __device__ inline void pin(unsigned& value) { asm volatile("" : "+r"(value) :: "memory"); }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -675,6 +680,7 @@ constexpr int TEAMS = 1, SPLIT = 2, UNITS = 4;
 constexpr int PRODUCTS = 1, DEPTH = 1, SLOTS = PRODUCTS * DEPTH;
 constexpr int JOBS = 1;
 constexpr int STAGES = 6, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 34816;
+constexpr int SHARED_BYTES = 217600;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 32;
 // The epilogue takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
@@ -746,6 +752,9 @@ struct Stage {
   // A row of weights has SPAN scales in each stage, which take SCALE_ROW bytes there.
   static constexpr int SPAN = STAGE_UNITS * Unit::BLOCKS;
   static constexpr int SCALE_ROW = SPAN;
+  static constexpr int PANEL_BYTES = STAGE_UNITS * Unit::CODE_BYTES + 64 * SCALE_ROW;
+  static_assert(STAGE_UNITS * TOKENS * 128 + PANELS * PANEL_BYTES <= STAGE_BYTES);
+  static_assert(STAGE_BYTES % 1024 == 0, "A stage starts where the swizzle does.");
   u8* start;
 
   __device__ u8* x(int unit) const { return start + unit * TOKENS * 128; }
@@ -780,12 +789,14 @@ struct UnitReader {
   }
 };
 
+// A gap of 4 after each token avoids bank conflicts.
+using Staged = float[SPLIT][SLOTS][BATCH][68];
+
 // Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
 // a fixed order and leaves neighbouring columns in one thread.
 struct Batch {
   static constexpr u32 LANES = DEPTH * 64 / WIDTH / ITEMS;
-  // A gap of 4 after each token avoids bank conflicts.
-  float (&staged)[SPLIT][SLOTS][BATCH][68];
+  Staged& staged;
   const float (&sums)[SLOTS][TOKENS / 2];
   int first_token;
 
@@ -845,7 +856,7 @@ __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
 template <class Epilogue>
 __device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
                               const float (&sums)[SLOTS][TOKENS / 2]) {
-  auto& staged = reinterpret_cast<float (*)[SPLIT][SLOTS][BATCH][68]>(shared)[team()];
+  Staged& staged = reinterpret_cast<Staged*>(shared)[team()];
 #pragma unroll 1
   for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
 }
@@ -884,6 +895,10 @@ struct Ring {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
 };
+
+// The epilogue has room of its own, since the next tile's copies are under way meanwhile.
+static_assert(STAGES * STAGE_BYTES + TEAMS * sizeof(Staged) <= SHARED_BYTES);
+static_assert(sizeof(Ring::Control) <= 1024);
 
 template <class Pass>
 __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Stage<Pass> stage,
@@ -1035,7 +1050,7 @@ __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ri
   consume_stages<Pass, TOKENS>(reader, ring, sums);
 }
 
-using Cluster = MirgenCluster<CLUSTER>;
+using Blocks = Cluster<CLUSTER>;
 
 // Adds the sums of a cluster's blocks in a fixed order, in the last one, where it returns true.
 // They pass from thread to thread through that block's ring, which has no other tile to hold.
@@ -1043,17 +1058,18 @@ __device__ inline bool add_across_cluster(u8* stages, u64* received,
                                           float (&sums)[SLOTS][TOKENS / 2]) {
   constexpr int QUADS = SLOTS * TOKENS / 8;
   auto* inbox = reinterpret_cast<float (*)[QUADS][MATH_THREADS][4]>(stages);
+  static_assert((CLUSTER - 1) * sizeof *inbox <= STAGES * STAGE_BYTES);
   const auto own = [&](int quad) { return &sums[quad / (TOKENS / 8)][quad % (TOKENS / 8) * 4]; };
   // A thread has used all that it read from the ring by now, so this need not wait for memory.
-  Cluster::sync();
+  Blocks::sync();
   if (first_stage() < CLUSTER - 1) {
     UNROLL for (int quad = 0; quad < QUADS; ++quad) {
-      Cluster::send_to_last(inbox[first_stage()][quad][threadIdx.x], own(quad), received);
+      Blocks::send_to_last(inbox[first_stage()][quad][threadIdx.x], own(quad), received);
     }
     return false;
   }
   if (threadIdx.x == 0) barrier_arrive_expecting(received, (CLUSTER - 1) * sizeof *inbox);
-  Cluster::receive(received);
+  Blocks::receive(received);
 #pragma unroll 1
   for (int block = 0; block < CLUSTER - 1; ++block) {
     UNROLL for (int quad = 0; quad < QUADS; ++quad) {
@@ -1076,7 +1092,7 @@ linear_kernel(const __grid_constant__ Arguments args) {
   }
   if (threadIdx.x == 0) {
     barrier_init(&control.received, 1);
-    Cluster::share_barriers();
+    Blocks::share_barriers();
   }
   if (threadIdx.x == MATH_THREADS) prefetch_map(&args.x_map);
   __syncthreads();
@@ -1125,3 +1141,5 @@ linear_kernel(const __grid_constant__ Arguments args) {
     }
   }
 }
+
+}  // namespace mirgen::linear_7e125bb4

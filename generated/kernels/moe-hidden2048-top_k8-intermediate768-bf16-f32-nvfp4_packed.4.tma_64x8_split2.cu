@@ -5,12 +5,15 @@
 // Grid:   12*min(8*tokens, (8*tokens + 7*experts) // 8), or any fewer: 2 per multiprocessor is best
 // Block:  384, with 98816 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
+// Body:   from line 719, after the helpers that it calls.
+
+namespace mirgen::gate_live_rows_721b7970 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // The block's dynamic shared memory, aligned to 1,024 bytes as swizzled tiles need.
 __device__ inline unsigned char* dynamic_shared() {
@@ -280,6 +283,8 @@ __device__ inline void prefetch_box(const TensorMap* map, int matrix, int row, i
                :: "l"(map), "r"(byte), "r"(row), "r"(matrix));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -722,6 +727,7 @@ constexpr int TEAMS = 1, SPLIT = 2, UNITS = 2;
 constexpr int PRODUCTS = 2, DEPTH = 1, SLOTS = PRODUCTS * DEPTH;
 constexpr int JOBS = 1;
 constexpr int STAGES = 4, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 22528;
+constexpr int SHARED_BYTES = 98816;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 128;
 // The epilogue takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
@@ -754,18 +760,19 @@ __device__ inline int tile_rows(const Arguments& args) { return 8; }
 __device__ inline Group group_at(const Arguments& args, int group) {
   const int* sort_chunks_offsets_row =
       args.sort_chunks_offsets + args.sort_chunks_offsets_stride0.offset<ALIGNED>(group);
-  const Vector<int, 1> offsets = load<1, ALIGNED>(sort_chunks_offsets_row);
+  const Vector<int, 1> sort_chunks_offsets = load<1, ALIGNED>(sort_chunks_offsets_row);
 
   // y = mg.matmul(rows, bank, groups)
-  const i64 cast = i64(offsets[0]);
+  const i64 sort_chunks_offsets_converted = i64(sort_chunks_offsets[0]);
   const i64 iota = i64(group);
   const int* sort_chunks_counts_row =
       args.sort_chunks_counts + args.sort_chunks_counts_stride0.offset<ALIGNED>(group);
-  const Vector<int, 1> counts = load<1, ALIGNED>(sort_chunks_counts_row);
-  const i64 rows =
-      (((0LL <= iota) & (iota < args.experts)) & (0LL <= cast))
-      ? max(min(min(counts[0], 2147483647LL), i64(u64((8 * args.tokens)) - cast)), 0LL) : 0LL;
-  return {int(cast), int(rows), int(iota)};
+  const Vector<int, 1> sort_chunks_counts = load<1, ALIGNED>(sort_chunks_counts_row);
+  const i64 sort_chunks_counts_rows =
+      (((0LL <= iota) & (iota < args.experts)) & (0LL <= sort_chunks_offsets_converted))
+      ? max(min(min(sort_chunks_counts[0], 2147483647LL),
+      i64(u64((8 * args.tokens)) - sort_chunks_offsets_converted)), 0LL) : 0LL;
+  return {int(sort_chunks_offsets_converted), int(sort_chunks_counts_rows), int(iota)};
 }
 
 // Neighbouring tiles share their rows of x.
@@ -794,10 +801,12 @@ struct Pass0 {
   __device__ static const Activation* x_row(const Arguments& args, i64 row) {
     const int* sort_chunks_assignments_row =
         args.sort_chunks_assignments + row * args.sort_chunks_assignments_stride0;
-    const Vector<int, 1> assignments = load<1, ALIGNED>(sort_chunks_assignments_row);
-    const i64 id = checked_id(floor_divide(assignments[0], 8LL), args.tokens);
-    const bf16* x_row = args.x + args.x_stride0.offset<ALIGNED>(id);
-    return id < 0 ? nullptr : x_row;
+    const Vector<int, 1> sort_chunks_assignments = load<1, ALIGNED>(sort_chunks_assignments_row);
+    const i64 checked_sort_chunks_assignments_quotient =
+        checked_id(floor_divide(sort_chunks_assignments[0], 8LL), args.tokens);
+    const bf16* x_row =
+        args.x + args.x_stride0.offset<ALIGNED>(checked_sort_chunks_assignments_quotient);
+    return checked_sort_chunks_assignments_quotient < 0 ? nullptr : x_row;
   }
   __device__ static const Matrices& codes(const Arguments& args, int slot) {
     return slot < DEPTH ? args.gate_data_rows : args.up_data_rows;
@@ -829,6 +838,9 @@ struct Stage {
   // A row of weights has SPAN scales in each stage, which take SCALE_ROW bytes there.
   static constexpr int SPAN = STAGE_UNITS * Unit::BLOCKS;
   static constexpr int SCALE_ROW = SPAN;
+  static constexpr int PANEL_BYTES = STAGE_UNITS * Unit::CODE_BYTES + 64 * SCALE_ROW;
+  static_assert(STAGE_UNITS * TOKENS * 128 + PANELS * PANEL_BYTES <= STAGE_BYTES);
+  static_assert(STAGE_BYTES % 1024 == 0, "A stage starts where the swizzle does.");
   u8* start;
 
   __device__ u8* x(int unit) const { return start + unit * TOKENS * 128; }
@@ -899,12 +911,14 @@ __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLO
   }
 }
 
+// A gap of 4 after each token avoids bank conflicts.
+using Staged = float[SPLIT][SLOTS][BATCH][68];
+
 // Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
 // a fixed order and leaves neighbouring columns in one thread.
 struct Batch {
   static constexpr u32 LANES = DEPTH * 64 / WIDTH / ITEMS;
-  // A gap of 4 after each token avoids bank conflicts.
-  float (&staged)[SPLIT][SLOTS][BATCH][68];
+  Staged& staged;
   const float (&sums)[SLOTS][TOKENS / 2];
   int first_token;
 
@@ -942,9 +956,11 @@ __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
   const int chunks = columns(args) / WIDTH;
   const int first_chunk = (tile.first_panel + team() * DEPTH) * (64 / WIDTH);
   // These land while the products are being found.
-  const i64 id = checked_id(i64(tile.matrix), args.experts);
-  const float gate_global_scale = id >= 0 ? args.gate_global_scale[id] : 0;
-  const float up_global_scale = id >= 0 ? args.up_global_scale[id] : 0;
+  const i64 checked_group_choice = checked_id(i64(tile.matrix), args.experts);
+  const float gate_global_scale = checked_group_choice >= 0
+      ? args.gate_global_scale[checked_group_choice] : 0;
+  const float up_global_scale = checked_group_choice >= 0
+      ? args.up_global_scale[checked_group_choice] : 0;
   return [=, &args](const Batch& batch) {
     const int tokens = min(tile.rows - batch.first_token, BATCH);
     const int first_row = tile.first_row + batch.first_token;
@@ -957,28 +973,32 @@ __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
     const int chunk = min(own_chunk, chunks - 1);
 
     // y = mg.matmul(rows, bank, groups)
-    float y[8];
-    UNROLL for (int i = 0; i < 8; ++i) y[i] = (products[0][0][i] * 128.0f) * gate_global_scale;
+    float gate_data_y[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      gate_data_y[i] = (products[0][0][i] * 128.0f) * gate_global_scale;
+    }
 
     // return (y if bias is None else y + bias[groups.index]).to(rows.dtype)
     float g[8];
-    UNROLL for (int i = 0; i < 8; ++i) g[i] = bf16::round(y[i]);
-    float y_2[8];
-    UNROLL for (int i = 0; i < 8; ++i) y_2[i] = (products[0][1][i] * 128.0f) * up_global_scale;
+    UNROLL for (int i = 0; i < 8; ++i) g[i] = bf16::round(gate_data_y[i]);
+    float up_data_y[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      up_data_y[i] = (products[0][1][i] * 128.0f) * up_global_scale;
+    }
     float u[8];
-    UNROLL for (int i = 0; i < 8; ++i) u[i] = bf16::round(y_2[i]);
+    UNROLL for (int i = 0; i < 8; ++i) u[i] = bf16::round(up_data_y[i]);
 
     // return (mg.silu(g) * u if activation is None else activation(g, u)).to(rows.dtype)
-    float multiply[8];
-    UNROLL for (int i = 0; i < 8; ++i) multiply[i] = silu(g[i]) * u[i];
-    if (live) store<ALIGNED>(gate_live_rows_row + chunk * 8, pack<bf16>(multiply));
+    float gate_live_rows_values[8];
+    UNROLL for (int i = 0; i < 8; ++i) gate_live_rows_values[i] = silu(g[i]) * u[i];
+    if (live) store<ALIGNED>(gate_live_rows_row + chunk * 8, pack<bf16>(gate_live_rows_values));
   };
 }
 
 template <class Epilogue>
 __device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
                               const float (&sums)[SLOTS][TOKENS / 2]) {
-  auto& staged = reinterpret_cast<float (*)[SPLIT][SLOTS][BATCH][68]>(shared)[team()];
+  Staged& staged = reinterpret_cast<Staged*>(shared)[team()];
 #pragma unroll 1
   for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
 }
@@ -1020,6 +1040,10 @@ struct Ring {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
 };
+
+// The epilogue has room of its own, since the next tile's copies are under way meanwhile.
+static_assert(STAGES * STAGE_BYTES + TEAMS * sizeof(Staged) <= SHARED_BYTES);
+static_assert(sizeof(Ring::Control) <= 1024);
 
 template <class Pass>
 __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Stage<Pass> stage,
@@ -1199,3 +1223,5 @@ gate_live_rows_kernel(const __grid_constant__ Arguments args) {
     }
   }
 }
+
+}  // namespace mirgen::gate_live_rows_721b7970

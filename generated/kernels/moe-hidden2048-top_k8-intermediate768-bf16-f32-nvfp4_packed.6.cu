@@ -7,8 +7,11 @@
 // Why:    rows of 2048: each thread takes 8 values, 8 at a time, in registers
 // Entry:  moe_combine_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else moe_combine_kernel_unaligned. Strides count elements.
+// Body:   from line 175, after the helpers that it calls.
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+namespace mirgen::moe_combine_c984a365 {
+
+#ifdef __CUDACC__
 
 // Ties go to even, and NaN becomes 0x7FFF.
 __device__ inline unsigned cvt_bf16x2(float low, float high) {
@@ -32,6 +35,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -195,50 +200,56 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   // The first blocks start while the kernel before is still running.
   if (blockIdx.x < 256) prefetch_to_l2(project_live_rows_row + thread * 8);
   if (blockIdx.x < 256) prefetch_to_l2(routing_row);
-  if (blockIdx.x < 256) prefetch_to_l2(project_live_rows_row + 1 * args.project_live_rows_stride1
-      + thread * 8);
+  if (blockIdx.x < 256) {
+    prefetch_to_l2(project_live_rows_row + 1 * args.project_live_rows_stride1 + thread * 8);
+  }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 1);
-  if (blockIdx.x < 256) prefetch_to_l2(project_live_rows_row + 2 * args.project_live_rows_stride1
-      + thread * 8);
+  if (blockIdx.x < 256) {
+    prefetch_to_l2(project_live_rows_row + 2 * args.project_live_rows_stride1 + thread * 8);
+  }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 2);
-  if (blockIdx.x < 256) prefetch_to_l2(project_live_rows_row + 3 * args.project_live_rows_stride1
-      + thread * 8);
+  if (blockIdx.x < 256) {
+    prefetch_to_l2(project_live_rows_row + 3 * args.project_live_rows_stride1 + thread * 8);
+  }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 3);
-  if (blockIdx.x < 256) prefetch_to_l2(project_live_rows_row + 4 * args.project_live_rows_stride1
-      + thread * 8);
+  if (blockIdx.x < 256) {
+    prefetch_to_l2(project_live_rows_row + 4 * args.project_live_rows_stride1 + thread * 8);
+  }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 4);
-  if (blockIdx.x < 256) prefetch_to_l2(project_live_rows_row + 5 * args.project_live_rows_stride1
-      + thread * 8);
+  if (blockIdx.x < 256) {
+    prefetch_to_l2(project_live_rows_row + 5 * args.project_live_rows_stride1 + thread * 8);
+  }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 5);
-  if (blockIdx.x < 256) prefetch_to_l2(project_live_rows_row + 6 * args.project_live_rows_stride1
-      + thread * 8);
+  if (blockIdx.x < 256) {
+    prefetch_to_l2(project_live_rows_row + 6 * args.project_live_rows_stride1 + thread * 8);
+  }
   wait_for_earlier_kernel();
   const i64 ids = args.ids[args.ids_stride0.offset<ALIGNED>(row)];
   const Vector<bf16, 8> p = load<8, ALIGNED>(project_live_rows_row + thread * 8);
   const Vector<float, 1> routing = load<1, ALIGNED>(routing_row);
   const i64 ids_2 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 1];
-  const Vector<bf16, 8> p_2 = load<8,
-      ALIGNED>(project_live_rows_row + 1 * args.project_live_rows_stride1 + thread * 8);
+  const Vector<bf16, 8> p_2 =
+      load<8, ALIGNED>(project_live_rows_row + 1 * args.project_live_rows_stride1 + thread * 8);
   const Vector<float, 1> routing_2 = load<1, ALIGNED>(routing_row + 1);
   const i64 ids_3 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 2];
-  const Vector<bf16, 8> p_3 = load<8,
-      ALIGNED>(project_live_rows_row + 2 * args.project_live_rows_stride1 + thread * 8);
+  const Vector<bf16, 8> p_3 =
+      load<8, ALIGNED>(project_live_rows_row + 2 * args.project_live_rows_stride1 + thread * 8);
   const Vector<float, 1> routing_3 = load<1, ALIGNED>(routing_row + 2);
   const i64 ids_4 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 3];
-  const Vector<bf16, 8> p_4 = load<8,
-      ALIGNED>(project_live_rows_row + 3 * args.project_live_rows_stride1 + thread * 8);
+  const Vector<bf16, 8> p_4 =
+      load<8, ALIGNED>(project_live_rows_row + 3 * args.project_live_rows_stride1 + thread * 8);
   const Vector<float, 1> routing_4 = load<1, ALIGNED>(routing_row + 3);
   const i64 ids_5 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 4];
-  const Vector<bf16, 8> p_5 = load<8,
-      ALIGNED>(project_live_rows_row + 4 * args.project_live_rows_stride1 + thread * 8);
+  const Vector<bf16, 8> p_5 =
+      load<8, ALIGNED>(project_live_rows_row + 4 * args.project_live_rows_stride1 + thread * 8);
   const Vector<float, 1> routing_5 = load<1, ALIGNED>(routing_row + 4);
   const i64 ids_6 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 5];
-  const Vector<bf16, 8> p_6 = load<8,
-      ALIGNED>(project_live_rows_row + 5 * args.project_live_rows_stride1 + thread * 8);
+  const Vector<bf16, 8> p_6 =
+      load<8, ALIGNED>(project_live_rows_row + 5 * args.project_live_rows_stride1 + thread * 8);
   const Vector<float, 1> routing_6 = load<1, ALIGNED>(routing_row + 5);
   const i64 ids_7 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 6];
-  const Vector<bf16, 8> p_7 = load<8,
-      ALIGNED>(project_live_rows_row + 6 * args.project_live_rows_stride1 + thread * 8);
+  const Vector<bf16, 8> p_7 =
+      load<8, ALIGNED>(project_live_rows_row + 6 * args.project_live_rows_stride1 + thread * 8);
   bf16* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
 
   // local = ids - first_expert
@@ -260,8 +271,8 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   UNROLL for (int i = 0; i < 8; ++i) terms_3[i] = kept_3 ? (p_3[i] * routing_3[0]) : 0.0f;
 
   // total = total + terms[:, slot]
-  float add[8];
-  UNROLL for (int i = 0; i < 8; ++i) add[i] = (terms[i] + terms_2[i]) + terms_3[i];
+  float terms_total[8];
+  UNROLL for (int i = 0; i < 8; ++i) terms_total[i] = (terms[i] + terms_2[i]) + terms_3[i];
   const i64 local_4 = i64(u64(ids_4) - i64(args.first_expert));
   const bool kept_4 = (0LL <= local_4) & (local_4 < args.experts);
   float terms_4[8];
@@ -282,14 +293,16 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const i64 ids_8 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 7];
   const i64 local_8 = i64(u64(ids_8) - i64(args.first_expert));
   const bool kept_8 = (0LL <= local_8) & (local_8 < args.experts);
-  const Vector<bf16, 8> p_8 = load<8,
-      ALIGNED>(project_live_rows_row + 7 * args.project_live_rows_stride1 + thread * 8);
+  const Vector<bf16, 8> p_8 =
+      load<8, ALIGNED>(project_live_rows_row + 7 * args.project_live_rows_stride1 + thread * 8);
   const Vector<float, 1> routing_8 = load<1, ALIGNED>(routing_row + 7);
   float terms_8[8];
   UNROLL for (int i = 0; i < 8; ++i) terms_8[i] = kept_8 ? (p_8[i] * routing_8[0]) : 0.0f;
   float total[8];
-  UNROLL for (int i = 0; i < 8; ++i)
-      total[i] = ((((add[i] + terms_4[i]) + terms_5[i]) + terms_6[i]) + terms_7[i]) + terms_8[i];
+  UNROLL for (int i = 0; i < 8; ++i) {
+    total[i] =
+        ((((terms_total[i] + terms_4[i]) + terms_5[i]) + terms_6[i]) + terms_7[i]) + terms_8[i];
+  }
   store<ALIGNED>(out_row + thread * 8, pack<bf16>(total));
 }
 
@@ -302,3 +315,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 moe_combine_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::moe_combine_c984a365

@@ -7,8 +7,11 @@
 // Why:    rows of 2048: each thread takes 8 values, 8 at a time, in registers
 // Entry:  moe_combine_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else moe_combine_kernel_unaligned. Strides count elements.
+// Body:   from line 175, after the helpers that it calls.
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+namespace mirgen::moe_combine_261bdc9d {
+
+#ifdef __CUDACC__
 
 // Ties go to even, and NaN becomes 0x7FFF.
 __device__ inline unsigned cvt_bf16x2(float low, float high) {
@@ -32,6 +35,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -247,8 +252,8 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   UNROLL for (int i = 0; i < 8; ++i) terms_3[i] = kept_3 ? (p_3[i] * routing_3[0]) : 0.0f;
 
   // total = total + terms[:, slot]
-  float add[8];
-  UNROLL for (int i = 0; i < 8; ++i) add[i] = (terms[i] + terms_2[i]) + terms_3[i];
+  float terms_total[8];
+  UNROLL for (int i = 0; i < 8; ++i) terms_total[i] = (terms[i] + terms_2[i]) + terms_3[i];
   const i64 local_4 = i64(u64(ids_4) - i64(args.first_expert));
   const bool kept_4 = (0LL <= local_4) & (local_4 < args.experts);
   float terms_4[8];
@@ -274,8 +279,10 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   float terms_8[8];
   UNROLL for (int i = 0; i < 8; ++i) terms_8[i] = kept_8 ? (p_8[i] * routing_8[0]) : 0.0f;
   float total[8];
-  UNROLL for (int i = 0; i < 8; ++i)
-      total[i] = ((((add[i] + terms_4[i]) + terms_5[i]) + terms_6[i]) + terms_7[i]) + terms_8[i];
+  UNROLL for (int i = 0; i < 8; ++i) {
+    total[i] =
+        ((((terms_total[i] + terms_4[i]) + terms_5[i]) + terms_6[i]) + terms_7[i]) + terms_8[i];
+  }
   store<ALIGNED>(out_row + thread * 8, pack<bf16>(total));
 }
 
@@ -288,3 +295,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 moe_combine_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::moe_combine_261bdc9d

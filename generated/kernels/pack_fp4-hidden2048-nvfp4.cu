@@ -7,8 +7,11 @@
 // Why:    rows of 65536: each thread takes 256 values, 1 at a time, and reads them again in each pass
 // Entry:  pack_fp4_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else pack_fp4_kernel_unaligned. Strides count elements.
+// Body:   from line 173, after the helpers that it calls.
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+namespace mirgen::pack_fp4_e4ad60bd {
+
+#ifdef __CUDACC__
 
 // On sm_90 and later a kernel may start while the one before it in the stream still runs. This
 // waits until that one has finished, and lets the next start early in turn. Every thread calls it
@@ -20,6 +23,8 @@ __device__ inline void wait_for_earlier_kernel() {
 #endif
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -190,209 +195,178 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
   const i64 row = block;
   const i64 rows_63_64_index = row % ((args.rows + 63) / 64);
   const i64 matrices_index = row / ((args.rows + 63) / 64);
-  u8* out_data_row =
-      args.out_data + matrices_index * args.out_data_stride0 + rows_63_64_index
-      * args.out_data_stride1;
-  u8* out_scales_row =
-      args.out_scales + matrices_index * args.out_scales_stride0 + rows_63_64_index
-      * args.out_scales_stride1;
+  u8* out_data_row = args.out_data + matrices_index * args.out_data_stride0
+      + rows_63_64_index * args.out_data_stride1;
+  u8* out_scales_row = args.out_scales + matrices_index * args.out_scales_stride0
+      + rows_63_64_index * args.out_scales_stride1;
   for (int step = 0; step < 256; ++step) {
     const i64 byte = i64(step * 256 + thread);
-    // column = byte // 2048 * 64 + byte // 4 % 4 * 16 + thread % 4 * 2 + byte // 2 % 2
-    const i64 floor_divide_2 = floor_divide(byte, 4LL);
-    // thread = byte // 16 % 128
-    const i64 thread_2 = floor_remainder(floor_divide(byte, 16LL), 128LL);
-    const i64 column =
-        i64(u64(i64(u64(i64(u64(i64(u64(floor_divide(byte, 2048LL)) * 64LL))
-        + i64(u64(floor_remainder(floor_divide_2, 4LL)) * 16LL)))
-        + i64(u64(floor_remainder(thread_2, 4LL)) * 2LL)))
-        + floor_remainder(floor_divide(byte, 2LL), 2LL));
-    // own_row, own_column = row + pair % 2 * 8, column + pair // 2 * 8
-    const i64 add = i64(u64(column) + 0LL);
-    // scale = _by_panel(weight.scales, own_row, own_column // block)
-    const i64 column_2 = floor_divide(add, 16LL);
-    // row = thread // 32 * 16 + thread // 4 % 8
-    const i64 row_2 =
-        i64(u64(i64(u64(floor_divide(thread_2, 32LL)) * 16LL))
-        + floor_remainder(floor_divide(thread_2, 4LL), 8LL));
-    const i64 row_3 = i64(u64(row_2) + 0LL);
+    // places = packing.code_places(byte)
+    const i64 byte_quotient = floor_divide(byte, 4LL);
+    const i64 byte_remainder = floor_remainder(floor_divide(byte, 16LL), 128LL);
+    const i64 total = i64(u64(i64(u64(i64(u64(i64(u64(floor_divide(byte, 2048LL)) * 64LL))
+        + i64(u64(floor_remainder(byte_quotient, 4LL)) * 16LL))) + i64(u64(floor_remainder(
+        byte_remainder, 4LL)) * 2LL))) + floor_remainder(floor_divide(byte, 2LL), 2LL));
+    const i64 total_2 = i64(u64(total) + 0LL);
+    // scale = _by_panel(weight.scales, row, column // packing.block)
+    const i64 column = floor_divide(total_2, 16LL);
+    const i64 total_3 = i64(u64(i64(u64(floor_divide(byte_remainder, 32LL)) * 16LL))
+        + floor_remainder(floor_divide(byte_remainder, 4LL), 8LL));
+    const i64 row_2 = i64(u64(total_3) + 0LL);
     // places = mg.where(column < width, row * width + column, -1)
-    const i64 places = (column_2 < 128LL) ? i64(u64(i64(u64(row_3) * 128LL)) + column_2) : (-1LL);
-    const i64 id = checked_id(places, 8192);
-    const int entry = max(id, 0LL);
-    const i64 id_2 =
+    const i64 places = (column < 128LL) ? i64(u64(i64(u64(row_2) * 128LL)) + column) : (-1LL);
+    const i64 checked_places = checked_id(places, 8192);
+    const int entry = max(checked_places, 0LL);
+    const i64 checked_total =
         checked_id(i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry / 128)), args.rows);
-    const Vector<u8, 1> part = id_2 >= 0 ? load<1,
-        ALIGNED>(args.weight_scales
-        + args.weight_scales_layout.offset(matrices_index * args.rows + id_2, entry % 128))
+    const Vector<u8, 1> weight_scales = checked_total >= 0 ? load<1, ALIGNED>(args.weight_scales
+        + args.weight_scales_layout.offset(matrices_index * args.rows + checked_total, entry % 128))
         : Vector<u8, 1>{};
     // return panel_rows.reshape(matrices, panels, 64 * width)[:, :, places]
-    const i64 gather = id >= 0 ? part[0] : 0;
-    // code = _by_panel(weight.data, own_row, own_column // 2) >> own_column % 2 * 4 & 15
-    const i64 column_3 = floor_divide(add, 2LL);
-    const i64 places_2 =
-        (column_3 < 1024LL) ? i64(u64(i64(u64(row_3) * 1024LL)) + column_3) : (-1LL);
-    const i64 id_3 = checked_id(places_2, 65536);
-    const int entry_2 = max(id_3, 0LL);
-    const i64 id_4 =
-        checked_id(i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_2 / 1024)),
-        args.rows);
-    const u8* weight_data_row =
-        args.weight_data + matrices_index * args.weight_data_stride0 + id_4
-        * args.weight_data_stride1;
-    const Vector<u8, 1> part_2 = id_4 >= 0 ? load<1,
-        ALIGNED>(weight_data_row + entry_2 % 1024) : Vector<u8, 1>{};
-    const i64 remainder = floor_remainder(add, 2LL);
+    const i64 weight_scales_panel_rows_entry = checked_places >= 0 ? weight_scales[0] : 0;
+    // code = _by_panel(weight.data, row, column // 2) >> column % 2 * 4 & 15
+    const i64 column_2 = floor_divide(total_2, 2LL);
+    const i64 places_2 = (column_2 < 1024LL) ? i64(u64(i64(u64(row_2) * 1024LL)) + column_2)
+        : (-1LL);
+    const i64 checked_places_2 = checked_id(places_2, 65536);
+    const int entry_2 = max(checked_places_2, 0LL);
+    const i64 checked_total_2 = checked_id(
+        i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_2 / 1024)), args.rows);
+    const u8* weight_data_row = args.weight_data + matrices_index * args.weight_data_stride0
+        + checked_total_2 * args.weight_data_stride1;
+    const Vector<u8, 1> weight_data = checked_total_2 >= 0
+        ? load<1, ALIGNED>(weight_data_row + entry_2 % 1024) : Vector<u8, 1>{};
+    const i64 remainder = floor_remainder(total_2, 2LL);
     // code = mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
-    const i64 where =
-        ((gather & 127LL) == 0LL) ? 0LL
-        : ((shift_right(id_3 >= 0 ? part_2[0] : 0,
-        i64(u64(remainder) * 4LL)) & 15LL) ^ (shift_right(gather, 4LL) & 8LL));
+    const i64 choice = ((weight_scales_panel_rows_entry & 127LL) == 0LL) ? 0LL
+        : ((shift_right(checked_places_2 >= 0 ? weight_data[0] : 0, i64(u64(remainder) * 4LL))
+        & 15LL) ^ (shift_right(weight_scales_panel_rows_entry, 4LL) & 8LL));
     // fields.append(code >> 3 << sign_bit | (code & 7) << magnitude_bit)
-    const i64 shift_left_2 = shift_left(shift_right(where, 3LL), 15LL);
-    const i64 shift_left_3 = shift_left(where & 7LL, 6LL);
-    const i64 add_2 = i64(u64(column) + 0LL);
-    const i64 column_4 = floor_divide(add_2, 16LL);
-    const i64 row_4 = i64(u64(row_2) + 8LL);
-    const i64 places_3 = (column_4 < 128LL) ? i64(u64(i64(u64(row_4) * 128LL)) + column_4) : (-1LL);
-    const i64 id_5 = checked_id(places_3, 8192);
-    const int entry_3 = max(id_5, 0LL);
-    const i64 id_6 =
-        checked_id(i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_3 / 128)),
-        args.rows);
-    const Vector<u8, 1> part_3 = id_6 >= 0 ? load<1,
-        ALIGNED>(args.weight_scales
-        + args.weight_scales_layout.offset(matrices_index * args.rows + id_6, entry_3 % 128))
-        : Vector<u8, 1>{};
-    const i64 gather_2 = id_5 >= 0 ? part_3[0] : 0;
-    const i64 column_5 = floor_divide(add_2, 2LL);
-    const i64 places_4 =
-        (column_5 < 1024LL) ? i64(u64(i64(u64(row_4) * 1024LL)) + column_5) : (-1LL);
-    const i64 id_7 = checked_id(places_4, 65536);
-    const int entry_4 = max(id_7, 0LL);
-    const i64 id_8 =
-        checked_id(i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_4 / 1024)),
-        args.rows);
-    const u8* weight_data_row_2 =
-        args.weight_data + matrices_index * args.weight_data_stride0 + id_8
-        * args.weight_data_stride1;
-    const Vector<u8, 1> part_4 = id_8 >= 0 ? load<1,
-        ALIGNED>(weight_data_row_2 + entry_4 % 1024) : Vector<u8, 1>{};
-    const i64 remainder_2 = floor_remainder(add_2, 2LL);
-    const i64 where_2 =
-        ((gather_2 & 127LL) == 0LL) ? 0LL
-        : ((shift_right(id_7 >= 0 ? part_4[0] : 0,
-        i64(u64(remainder_2) * 4LL)) & 15LL) ^ (shift_right(gather_2, 4LL) & 8LL));
-    const i64 shift_left_4 = shift_left(shift_right(where_2, 3LL), 9LL);
-    const i64 shift_left_5 = shift_left(where_2 & 7LL, 0LL);
-    const i64 add_3 = i64(u64(column) + 8LL);
-    const i64 column_6 = floor_divide(add_3, 16LL);
-    const i64 row_5 = i64(u64(row_2) + 0LL);
-    const i64 places_5 = (column_6 < 128LL) ? i64(u64(i64(u64(row_5) * 128LL)) + column_6) : (-1LL);
-    const i64 id_9 = checked_id(places_5, 8192);
-    const int entry_5 = max(id_9, 0LL);
-    const i64 id_10 =
-        checked_id(i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_5 / 128)),
-        args.rows);
-    const Vector<u8, 1> part_5 = id_10 >= 0 ? load<1,
-        ALIGNED>(args.weight_scales
-        + args.weight_scales_layout.offset(matrices_index * args.rows + id_10, entry_5 % 128))
-        : Vector<u8, 1>{};
-    const i64 gather_3 = id_9 >= 0 ? part_5[0] : 0;
-    const i64 column_7 = floor_divide(add_3, 2LL);
-    const i64 places_6 =
-        (column_7 < 1024LL) ? i64(u64(i64(u64(row_5) * 1024LL)) + column_7) : (-1LL);
-    const i64 id_11 = checked_id(places_6, 65536);
-    const int entry_6 = max(id_11, 0LL);
-    const i64 id_12 =
-        checked_id(i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_6 / 1024)),
-        args.rows);
-    const u8* weight_data_row_3 =
-        args.weight_data + matrices_index * args.weight_data_stride0 + id_12
-        * args.weight_data_stride1;
-    const Vector<u8, 1> part_6 = id_12 >= 0 ? load<1,
-        ALIGNED>(weight_data_row_3 + entry_6 % 1024) : Vector<u8, 1>{};
-    const i64 remainder_3 = floor_remainder(add_3, 2LL);
-    const i64 where_3 =
-        ((gather_3 & 127LL) == 0LL) ? 0LL
-        : ((shift_right(id_11 >= 0 ? part_6[0] : 0,
-        i64(u64(remainder_3) * 4LL)) & 15LL) ^ (shift_right(gather_3, 4LL) & 8LL));
-    const i64 shift_right_2 = shift_right(where_3, 3LL);
-    const i64 and_2 = where_3 & 7LL;
-    const i64 own_column = i64(u64(column) + 8LL);
-    const i64 column_8 = floor_divide(own_column, 16LL);
-    const i64 row_6 = i64(u64(row_2) + 8LL);
-    const i64 places_7 = (column_8 < 128LL) ? i64(u64(i64(u64(row_6) * 128LL)) + column_8) : (-1LL);
-    const i64 id_13 = checked_id(places_7, 8192);
-    const int entry_7 = max(id_13, 0LL);
-    const i64 id_14 =
-        checked_id(i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_7 / 128)),
-        args.rows);
-    const Vector<u8, 1> part_7 = id_14 >= 0 ? load<1,
-        ALIGNED>(args.weight_scales
-        + args.weight_scales_layout.offset(matrices_index * args.rows + id_14, entry_7 % 128))
-        : Vector<u8, 1>{};
-    const i64 scale = id_13 >= 0 ? part_7[0] : 0;
-    const i64 column_9 = floor_divide(own_column, 2LL);
-    const i64 places_8 =
-        (column_9 < 1024LL) ? i64(u64(i64(u64(row_6) * 1024LL)) + column_9) : (-1LL);
-    const i64 id_15 = checked_id(places_8, 65536);
-    const int entry_8 = max(id_15, 0LL);
-    const i64 id_16 =
-        checked_id(i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_8 / 1024)),
-        args.rows);
-    const u8* weight_data_row_4 =
-        args.weight_data + matrices_index * args.weight_data_stride0 + id_16
-        * args.weight_data_stride1;
-    const Vector<u8, 1> part_8 = id_16 >= 0 ? load<1,
-        ALIGNED>(weight_data_row_4 + entry_8 % 1024) : Vector<u8, 1>{};
-    const i64 remainder_4 = floor_remainder(own_column, 2LL);
-    const i64 code =
-        ((scale & 127LL) == 0LL) ? 0LL
-        : ((shift_right(id_15 >= 0 ? part_8[0] : 0,
-        i64(u64(remainder_4) * 4LL)) & 15LL) ^ (shift_right(scale, 4LL) & 8LL));
+    const i64 shift_left_2 = shift_left(shift_right(choice, 3LL), 15LL);
+    const i64 shift_left_3 = shift_left(choice & 7LL, 6LL);
+    const i64 total_4 = i64(u64(total) + 0LL);
+    const i64 column_3 = floor_divide(total_4, 16LL);
+    const i64 row_3 = i64(u64(total_3) + 8LL);
+    const i64 places_3 = (column_3 < 128LL) ? i64(u64(i64(u64(row_3) * 128LL)) + column_3) : (-1LL);
+    const i64 checked_places_3 = checked_id(places_3, 8192);
+    const int entry_3 = max(checked_places_3, 0LL);
+    const i64 checked_total_3 = checked_id(
+        i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_3 / 128)), args.rows);
+    const Vector<u8, 1> weight_scales_2 = checked_total_3 >= 0
+        ? load<1, ALIGNED>(args.weight_scales + args.weight_scales_layout.offset(
+        matrices_index * args.rows + checked_total_3, entry_3 % 128)) : Vector<u8, 1>{};
+    const i64 weight_scales_panel_rows_entry_2 = checked_places_3 >= 0 ? weight_scales_2[0] : 0;
+    const i64 column_4 = floor_divide(total_4, 2LL);
+    const i64 places_4 = (column_4 < 1024LL) ? i64(u64(i64(u64(row_3) * 1024LL)) + column_4)
+        : (-1LL);
+    const i64 checked_places_4 = checked_id(places_4, 65536);
+    const int entry_4 = max(checked_places_4, 0LL);
+    const i64 checked_total_4 = checked_id(
+        i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_4 / 1024)), args.rows);
+    const u8* weight_data_row_2 = args.weight_data + matrices_index * args.weight_data_stride0
+        + checked_total_4 * args.weight_data_stride1;
+    const Vector<u8, 1> weight_data_2 = checked_total_4 >= 0
+        ? load<1, ALIGNED>(weight_data_row_2 + entry_4 % 1024) : Vector<u8, 1>{};
+    const i64 remainder_2 = floor_remainder(total_4, 2LL);
+    const i64 choice_2 = ((weight_scales_panel_rows_entry_2 & 127LL) == 0LL) ? 0LL
+        : ((shift_right(checked_places_4 >= 0 ? weight_data_2[0] : 0, i64(u64(remainder_2) * 4LL))
+        & 15LL) ^ (shift_right(weight_scales_panel_rows_entry_2, 4LL) & 8LL));
+    const i64 shift_left_4 = shift_left(shift_right(choice_2, 3LL), 9LL);
+    const i64 shift_left_5 = shift_left(choice_2 & 7LL, 0LL);
+    const i64 total_5 = i64(u64(total) + 8LL);
+    const i64 column_5 = floor_divide(total_5, 16LL);
+    const i64 row_4 = i64(u64(total_3) + 0LL);
+    const i64 places_5 = (column_5 < 128LL) ? i64(u64(i64(u64(row_4) * 128LL)) + column_5) : (-1LL);
+    const i64 checked_places_5 = checked_id(places_5, 8192);
+    const int entry_5 = max(checked_places_5, 0LL);
+    const i64 checked_total_5 = checked_id(
+        i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_5 / 128)), args.rows);
+    const Vector<u8, 1> weight_scales_3 = checked_total_5 >= 0
+        ? load<1, ALIGNED>(args.weight_scales + args.weight_scales_layout.offset(
+        matrices_index * args.rows + checked_total_5, entry_5 % 128)) : Vector<u8, 1>{};
+    const i64 weight_scales_panel_rows_entry_3 = checked_places_5 >= 0 ? weight_scales_3[0] : 0;
+    const i64 column_6 = floor_divide(total_5, 2LL);
+    const i64 places_6 = (column_6 < 1024LL) ? i64(u64(i64(u64(row_4) * 1024LL)) + column_6)
+        : (-1LL);
+    const i64 checked_places_6 = checked_id(places_6, 65536);
+    const int entry_6 = max(checked_places_6, 0LL);
+    const i64 checked_total_6 = checked_id(
+        i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_6 / 1024)), args.rows);
+    const u8* weight_data_row_3 = args.weight_data + matrices_index * args.weight_data_stride0
+        + checked_total_6 * args.weight_data_stride1;
+    const Vector<u8, 1> weight_data_3 = checked_total_6 >= 0
+        ? load<1, ALIGNED>(weight_data_row_3 + entry_6 % 1024) : Vector<u8, 1>{};
+    const i64 remainder_3 = floor_remainder(total_5, 2LL);
+    const i64 choice_3 = ((weight_scales_panel_rows_entry_3 & 127LL) == 0LL) ? 0LL
+        : ((shift_right(checked_places_6 >= 0 ? weight_data_3[0] : 0, i64(u64(remainder_3) * 4LL))
+        & 15LL) ^ (shift_right(weight_scales_panel_rows_entry_3, 4LL) & 8LL));
+    const i64 shift_right_2 = shift_right(choice_3, 3LL);
+    const i64 and_2 = choice_3 & 7LL;
+    const i64 column_7 = i64(u64(total) + 8LL);
+    const i64 column_8 = floor_divide(column_7, 16LL);
+    const i64 row_5 = i64(u64(total_3) + 8LL);
+    const i64 places_7 = (column_8 < 128LL) ? i64(u64(i64(u64(row_5) * 128LL)) + column_8) : (-1LL);
+    const i64 checked_places_7 = checked_id(places_7, 8192);
+    const int entry_7 = max(checked_places_7, 0LL);
+    const i64 checked_total_7 = checked_id(
+        i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_7 / 128)), args.rows);
+    const Vector<u8, 1> weight_scales_4 = checked_total_7 >= 0
+        ? load<1, ALIGNED>(args.weight_scales + args.weight_scales_layout.offset(
+        matrices_index * args.rows + checked_total_7, entry_7 % 128)) : Vector<u8, 1>{};
+    const i64 scale = checked_places_7 >= 0 ? weight_scales_4[0] : 0;
+    const i64 column_9 = floor_divide(column_7, 2LL);
+    const i64 places_8 = (column_9 < 1024LL) ? i64(u64(i64(u64(row_5) * 1024LL)) + column_9)
+        : (-1LL);
+    const i64 checked_places_8 = checked_id(places_8, 65536);
+    const int entry_8 = max(checked_places_8, 0LL);
+    const i64 checked_total_8 = checked_id(
+        i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_8 / 1024)), args.rows);
+    const u8* weight_data_row_4 = args.weight_data + matrices_index * args.weight_data_stride0
+        + checked_total_8 * args.weight_data_stride1;
+    const Vector<u8, 1> weight_data_4 = checked_total_8 >= 0
+        ? load<1, ALIGNED>(weight_data_row_4 + entry_8 % 1024) : Vector<u8, 1>{};
+    const i64 column_remainder = floor_remainder(column_7, 2LL);
+    const i64 code = ((scale & 127LL) == 0LL) ? 0LL
+        : ((shift_right(checked_places_8 >= 0 ? weight_data_4[0]
+        : 0, i64(u64(column_remainder) * 4LL)) & 15LL) ^ (shift_right(scale, 4LL) & 8LL));
     // data = (fields[0] | fields[1] | fields[2] | fields[3]) >> byte % 2 * 8
-    const i64 data =
-        shift_right((((shift_left_2 | shift_left_3) | (shift_left_4 | shift_left_5)) | (shift_left(shift_right_2, 13LL) | shift_left(and_2, 3LL))) | (shift_left(shift_right(code, 3LL), 14LL) | shift_left(code & 7LL, 10LL)), i64(u64(floor_remainder(byte, 2LL)) * 8LL));
+    const i64 data = shift_right((((shift_left_2 | shift_left_3) | (shift_left_4 | shift_left_5))
+        | (shift_left(shift_right_2, 13LL) | shift_left(and_2, 3LL)))
+        | (shift_left(shift_right(code, 3LL), 14LL) | shift_left(code & 7LL, 10LL)),
+        i64(u64(floor_remainder(byte, 2LL)) * 8LL));
     store<ALIGNED>(out_data_row + (step * 256 + thread), pack<u8>({i64(u8(data))}));
   }
   for (int step_2 = 0; step_2 < 32; ++step_2) {
-    const i64 place = i64(step_2 * 256 + thread);
-    // scale_column = place // (64 * blocks) * blocks + place % (2 * blocks) // 4 * 2 + place % 2
-    const i64 column_10 =
-        i64(u64(i64(u64(i64(u64(floor_divide(place, 256LL)) * 4LL))
-        + i64(u64(floor_divide(floor_remainder(place, 8LL), 4LL)) * 2LL))) + floor_remainder(place,
-        2LL));
-    // quad = place // (2 * blocks) % 32
-    const i64 quad = floor_remainder(floor_divide(place, 8LL), 32LL);
-    // scale_row = quad // 8 * 16 + quad % 8 + place // 2 % 2 * 8
-    const i64 row_7 =
-        i64(u64(i64(u64(i64(u64(floor_divide(quad, 8LL)) * 16LL)) + floor_remainder(quad, 8LL)))
-        + i64(u64(floor_remainder(floor_divide(place, 2LL), 2LL)) * 8LL));
-    const i64 places_9 =
-        (column_10 < 128LL) ? i64(u64(i64(u64(row_7) * 128LL)) + column_10) : (-1LL);
-    const i64 id_17 = checked_id(places_9, 8192);
-    const int entry_9 = max(id_17, 0LL);
-    const i64 id_18 =
-        checked_id(i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_9 / 128)),
-        args.rows);
-    const Vector<u8, 1> part_9 = id_18 >= 0 ? load<1,
-        ALIGNED>(args.weight_scales
-        + args.weight_scales_layout.offset(matrices_index * args.rows + id_18, entry_9 % 128))
-        : Vector<u8, 1>{};
-    const i64 scale_2 = id_17 >= 0 ? part_9[0] : 0;
+    const i64 iota = i64(step_2 * 256 + thread);
+    // scales = _by_panel(weight.scales, *packing.scale_place(mg.arange(packing.scale_bytes(hidden))))
+    const i64 column_10 = i64(u64(i64(u64(i64(u64(floor_divide(iota, 256LL)) * 4LL)) + i64(
+        u64(floor_divide(floor_remainder(iota, 8LL), 4LL)) * 2LL))) + floor_remainder(iota, 2LL));
+    const i64 remainder_4 = floor_remainder(floor_divide(iota, 8LL), 32LL);
+    const i64 row_6 =
+        i64(u64(i64(u64(i64(u64(floor_divide(remainder_4, 8LL)) * 16LL)) + floor_remainder(
+        remainder_4, 8LL))) + i64(u64(floor_remainder(floor_divide(iota, 2LL), 2LL)) * 8LL));
+    const i64 places_9 = (column_10 < 128LL) ? i64(u64(i64(u64(row_6) * 128LL)) + column_10)
+        : (-1LL);
+    const i64 checked_places_9 = checked_id(places_9, 8192);
+    const int entry_9 = max(checked_places_9, 0LL);
+    const i64 checked_total_9 = checked_id(
+        i64(u64(i64(u64(i64(rows_63_64_index)) * 64LL)) + i64(entry_9 / 128)), args.rows);
+    const Vector<u8, 1> weight_scales_5 = checked_total_9 >= 0
+        ? load<1, ALIGNED>(args.weight_scales + args.weight_scales_layout.offset(
+        matrices_index * args.rows + checked_total_9, entry_9 % 128)) : Vector<u8, 1>{};
+    const i64 scales = checked_places_9 >= 0 ? weight_scales_5[0] : 0;
     // bits = scale & 127
-    const i64 bits = scale_2 & 127LL;
+    const i64 bits = scales & 127LL;
     // return mg.where(bits == 127, 255, mg.where(bits >= 8, bits + 120, subnormal))
-    const bool less_equal = 8LL <= bits;
-    const i64 add_4 = i64(u64(bits) + 120LL);
+    const bool bits_test = 8LL <= bits;
+    const i64 bits_total = i64(u64(bits) + 120LL);
     // shift = mg.where(bits >= 4, 1, mg.where(bits >= 2, 2, 3))
     const i64 shift = (4LL <= bits) ? 1LL : ((2LL <= bits) ? 2LL : 3LL);
     // subnormal = (bits << shift) + (15 - shift) * 8
     const i64 subnormal =
         i64(u64(shift_left(bits, shift)) + i64(u64(i64(u64(15LL) - shift)) * 8LL));
     store<ALIGNED>(out_scales_row + (step_2 * 256 + thread),
-        pack<u8>({i64(u8((bits == 127LL) ? 255LL : (less_equal ? add_4 : subnormal)))}));
+        pack<u8>({i64(u8((bits == 127LL) ? 255LL : (bits_test ? bits_total : subnormal)))}));
   }
 }
 
@@ -405,3 +379,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 pack_fp4_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_matrices_rows_63_64<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::pack_fp4_e4ad60bd

@@ -7,6 +7,9 @@
 // Why:    rows of 2048: each thread takes 32 values, 8 at a time, in registers
 // Entry:  paired_grouped_matmul_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else paired_grouped_matmul_kernel_unaligned. Strides count elements.
+// Body:   from line 315, after the helpers that it calls.
+
+namespace mirgen::paired_grouped_matmul_69256c5c {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -94,6 +97,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -356,22 +361,19 @@ __device__ __forceinline__ void over_capacity(const Arguments& args, unsigned bl
     const i64 offsets = args.offsets[args.offsets_stride0.offset<ALIGNED>(candidate)];
     const i64 indices = args.indices[args.indices_stride0.offset<ALIGNED>(candidate)];
     const i64 rows = args.rows[args.rows_stride0.offset<ALIGNED>(candidate)];
-    const i64 rows_2 =
-        (((0LL <= indices) & (indices < args.matrices)) & (0LL <= offsets))
+    const i64 rows_2 = (((0LL <= indices) & (indices < args.matrices)) & (0LL <= offsets))
         ? max(min(min(rows, args.max_rows), i64(u64(args.capacity) - offsets)), 0LL) : 0LL;
     if (u64(u64(row) - offsets) < u64(rows_2)) group = candidate;
   }
   group = reduce_lanes<Max, 32>(int(group));
-  const bool less_equal = 0LL <= group;
-  const i64 id = checked_id(group, args.groups);
-  const i64 offsets_2 = id >= 0 ? args.offsets[args.offsets_stride0.offset<ALIGNED>(id)] : 0;
-
-  // val = self.func(instance)
-  const i64 scale_row =
-      less_equal
-      ? i64(u64(id >= 0 ? i64(u64(i64(id)) * (128 * ((args.max_rows + 127) / 128))) : 0)
-      + i64(u64(i64(row)) - offsets_2)) : (-1LL);
-  const i64 id_2 = checked_id(scale_row, args.groups * (128 * ((args.max_rows + 127) / 128)));
+  const bool group_test = 0LL <= group;
+  const i64 checked_group = checked_id(group, args.groups);
+  const i64 offsets_2 = checked_group >= 0
+      ? args.offsets[args.offsets_stride0.offset<ALIGNED>(checked_group)] : 0;
+  const i64 scale_row = group_test ? i64(u64(checked_group >= 0 ? i64(u64(i64(checked_group))
+      * (128 * ((args.max_rows + 127) / 128))) : 0) + i64(u64(i64(row)) - offsets_2)) : (-1LL);
+  const i64 checked_scale_row =
+      checked_id(scale_row, args.groups * (128 * ((args.max_rows + 127) / 128)));
 
   // All loads first, so that they overlap.
   Vector<u8, 4> left_a_data[4];
@@ -380,28 +382,31 @@ __device__ __forceinline__ void over_capacity(const Arguments& args, unsigned bl
   Vector<u8, 1> right_a_scales[4];
   UNROLL for (int step = 0; step < 4; ++step) {
     left_a_data[step] = load<4, ALIGNED>(left_a_data_row + (step * 256 + thread * 4));
-    left_a_scales[step] = id_2 >= 0 ? load<1,
-        ALIGNED>(args.left_a_scales + tiled_offset(id_2, step * 32 + thread / 2, 32)) : Vector<u8,
-        1>{};
+    left_a_scales[step] = checked_scale_row >= 0 ? load<1, ALIGNED>(args.left_a_scales
+        + tiled_offset(checked_scale_row, step * 32 + thread / 2, 32)) : Vector<u8, 1>{};
     right_a_data[step] = load<4, ALIGNED>(right_a_data_row + (step * 256 + thread * 4));
-    right_a_scales[step] = id_2 >= 0 ? load<1,
-        ALIGNED>(args.right_a_scales + tiled_offset(id_2, step * 32 + thread / 2, 32)) : Vector<u8,
-        1>{};
+    right_a_scales[step] = checked_scale_row >= 0 ? load<1, ALIGNED>(args.right_a_scales
+        + tiled_offset(checked_scale_row, step * 32 + thread / 2, 32)) : Vector<u8, 1>{};
   }
   bf16* rows2_row = args.rows2 + args.rows2_stride0.offset<ALIGNED>(row);
   bf16* rows3_row = args.rows3 + args.rows3_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 4; ++step) {
-    const float scale = e4m3::unpack(left_a_scales[step][0], 0);
-    float multiply[8];
-    UNROLL for (int i = 0; i < 8; ++i) multiply[i] = decode<e2m1>(left_a_data[step], i) * scale;
-    const float scale_2 = e4m3::unpack(right_a_scales[step][0], 0);
-    float multiply_2[8];
-    UNROLL for (int i = 0; i < 8; ++i)
-        multiply_2[i] = decode<e2m1>(right_a_data[step], i) * scale_2;
-    if (live && less_equal) store<ALIGNED>(rows2_row + (step * 512 + thread * 8),
-        pack<bf16>(multiply));
-    if (live && less_equal) store<ALIGNED>(rows3_row + (step * 512 + thread * 8),
-        pack<bf16>(multiply_2));
+    const float left_a_scales_scale = e4m3::unpack(left_a_scales[step][0], 0);
+    float rows2_values[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      rows2_values[i] = decode<e2m1>(left_a_data[step], i) * left_a_scales_scale;
+    }
+    const float right_a_scales_scale = e4m3::unpack(right_a_scales[step][0], 0);
+    float rows3_values[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      rows3_values[i] = decode<e2m1>(right_a_data[step], i) * right_a_scales_scale;
+    }
+    if (live && group_test) {
+      store<ALIGNED>(rows2_row + (step * 512 + thread * 8), pack<bf16>(rows2_values));
+    }
+    if (live && group_test) {
+      store<ALIGNED>(rows3_row + (step * 512 + thread * 8), pack<bf16>(rows3_values));
+    }
   }
 }
 
@@ -414,3 +419,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1
 paired_grouped_matmul_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_capacity<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::paired_grouped_matmul_69256c5c

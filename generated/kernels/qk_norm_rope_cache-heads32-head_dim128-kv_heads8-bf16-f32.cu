@@ -7,12 +7,15 @@
 // Why:    rows of 4096: each thread takes 32 values, 8 at a time, in registers
 // Entry:  qk_norm_rope_cache_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else qk_norm_rope_cache_kernel_unaligned. Strides count elements.
+// Body:   from line 282, after the helpers that it calls.
+
+namespace mirgen::qk_norm_rope_cache_47566daf {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Within 2 ulp, subnormal inputs included.
 __device__ inline float rsqrt_approx(float x) {
@@ -77,6 +80,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -320,97 +325,105 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
 
   // The first blocks start while the kernel before is still running.
   if (blockIdx.x < 256) prefetch_to_l2(k_row + (thread / 16) * args.k_stride1 + thread % 16 * 8);
-  if (blockIdx.x < 256) prefetch_to_l2(k_row + (thread / 16) * args.k_stride1
-      + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
+  if (blockIdx.x < 256) {
+    prefetch_to_l2(
+        k_row + (thread / 16) * args.k_stride1 + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
+  }
   if (blockIdx.x < 256) prefetch_to_l2(v_row + (thread / 16) * args.v_stride1 + thread % 16 * 8);
   const bf16* q_row = args.q + args.q_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 4; ++step) {
-    if (blockIdx.x < 256) prefetch_to_l2(q_row + (step * 8 + thread / 16) * args.q_stride1
-        + thread % 16 * 8);
+    if (blockIdx.x < 256) {
+      prefetch_to_l2(q_row + (step * 8 + thread / 16) * args.q_stride1 + thread % 16 * 8);
+    }
   }
   wait_for_earlier_kernel();
   const i64 slots = args.slots[args.slots_stride0.offset<ALIGNED>(row)];
-  const Vector<bf16, 8> x = load<8,
-      ALIGNED>(k_row + (thread / 16) * args.k_stride1 + thread % 16 * 8);
+  const Vector<bf16, 8> k =
+      load<8, ALIGNED>(k_row + (thread / 16) * args.k_stride1 + thread % 16 * 8);
   const i64 positions = args.positions[args.positions_stride0.offset<ALIGNED>(row)];
-  const i64 id = checked_id(positions, args.max_positions);
-  const float* cos_sin_row = args.cos_sin + args.cos_sin_stride0.offset<ALIGNED>(id);
-  const Vector<float, 8> cos_sin = id >= 0 ? load<8,
-      ALIGNED>(cos_sin_row + thread % 8 * 8) : Vector<float, 8>{};
-  const Vector<bf16, 8> x_2 = load<8,
-      ALIGNED>(k_row + (thread / 16) * args.k_stride1
-      + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
-  const Vector<float, 8> cos_sin_2 = id >= 0 ? load<8,
-      ALIGNED>(cos_sin_row + (thread % 8 * 8 + 64)) : Vector<float, 8>{};
-  const Vector<bf16, 8> v = load<8,
-      ALIGNED>(v_row + (thread / 16) * args.v_stride1 + thread % 16 * 8);
+  const i64 checked_positions = checked_id(positions, args.max_positions);
+  const float* cos_sin_row = args.cos_sin + args.cos_sin_stride0.offset<ALIGNED>(checked_positions);
+  const Vector<float, 8> cos_sin = checked_positions >= 0
+      ? load<8, ALIGNED>(cos_sin_row + thread % 8 * 8) : Vector<float, 8>{};
+  const Vector<bf16, 8> k_2 = load<8, ALIGNED>(
+      k_row + (thread / 16) * args.k_stride1 + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
+  const Vector<float, 8> cos_sin_2 = checked_positions >= 0
+      ? load<8, ALIGNED>(cos_sin_row + (thread % 8 * 8 + 64)) : Vector<float, 8>{};
+  const Vector<bf16, 8> v =
+      load<8, ALIGNED>(v_row + (thread / 16) * args.v_stride1 + thread % 16 * 8);
 
   // All loads first, so that they overlap.
-  Vector<bf16, 8> x_3[4];
+  Vector<bf16, 8> q[4];
   UNROLL for (int step = 0; step < 4; ++step) {
-    x_3[step] = load<8,
-        ALIGNED>(q_row + (step * 8 + thread / 16) * args.q_stride1 + thread % 16 * 8);
+    q[step] = load<8, ALIGNED>(q_row + (step * 8 + thread / 16) * args.q_stride1 + thread % 16 * 8);
   }
-  const i64 id_2 = checked_id(slots, args.cache_slots);
-  e4m3* k_cache_row = args.k_cache + args.k_cache_stride0.offset<ALIGNED>(id_2);
+  const i64 checked_slots = checked_id(slots, args.cache_slots);
+  e4m3* k_cache_row = args.k_cache + args.k_cache_stride0.offset<ALIGNED>(checked_slots);
 
   // inverse = mg.rsqrt(mg.mean(x * x) + eps)
-  float sum = 0;
-  UNROLL for (int i = 0; i < 8; ++i) sum = fmaf(x[i], x[i], sum);
-  sum = reduce_lanes<Sum, 16>(sum);
-  const float inverse = rsqrt_approx((sum / 128.0f) + args.eps);
+  float k_sum = 0;
+  UNROLL for (int i = 0; i < 8; ++i) k_sum = fmaf(k[i], k[i], k_sum);
+  k_sum = reduce_lanes<Sum, 16>(k_sum);
+  const float k_inverse = rsqrt_approx((k_sum / 128.0f) + args.eps);
   const Vector<bf16, 8> k_weight = load<8, ALIGNED>(args.k_weight + thread % 16 * 8);
 
   // k_cache.store(_rotate(_normalize(k, eps) * k_weight, angles) * (1 / k_scale), at=slots)
-  float x_4[8];
-  UNROLL for (int i = 0; i < 8; ++i) x_4[i] = (x[i] * inverse) * k_weight[i];
-  const Vector<bf16, 8> k_weight_2 = load<8,
-      ALIGNED>(args.k_weight + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
-  float x_5[8];
-  UNROLL for (int i = 0; i < 8; ++i) x_5[i] = (x_2[i] * inverse) * k_weight_2[i];
+  float k_normalized[8];
+  UNROLL for (int i = 0; i < 8; ++i) k_normalized[i] = (k[i] * k_inverse) * k_weight[i];
+  const Vector<bf16, 8> k_weight_2 =
+      load<8, ALIGNED>(args.k_weight + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
+  float k_normalized_2[8];
+  UNROLL for (int i = 0; i < 8; ++i) k_normalized_2[i] = (k_2[i] * k_inverse) * k_weight_2[i];
 
   // signs = mg.where(mg.arange(2) == 0, -1.0, 1.0)[:, None]
-  const float where = (i64(thread / 8 % 2) == 0LL) ? (-1.0f) : 1.0f;
+  const float signs = (i64(thread / 8 % 2) == 0LL) ? (-1.0f) : 1.0f;
   const float k_scale = args.k_scale[0];
-  const float divide = 1.0f / k_scale;
-  float multiply[8];
-  UNROLL for (int i = 0; i < 8; ++i)
-      multiply[i] = ((x_4[i] * cos_sin[i]) + (x_5[i] * (where * cos_sin_2[i]))) * divide;
-  e4m3* v_cache_row = args.v_cache + args.v_cache_stride0.offset<ALIGNED>(id_2);
+  const float k_scale_inverse = 1.0f / k_scale;
+  float k_cache_values[8];
+  UNROLL for (int i = 0; i < 8; ++i) {
+    k_cache_values[i] = ((k_normalized[i] * cos_sin[i])
+        + (k_normalized_2[i] * (signs * cos_sin_2[i]))) * k_scale_inverse;
+  }
+  e4m3* v_cache_row = args.v_cache + args.v_cache_stride0.offset<ALIGNED>(checked_slots);
   const float v_scale = args.v_scale[0];
 
   // v_cache.store(v * (1 / v_scale), at=slots)
-  const float divide_2 = 1.0f / v_scale;
-  float multiply_2[8];
-  UNROLL for (int i = 0; i < 8; ++i) multiply_2[i] = v[i] * divide_2;
+  const float v_scale_inverse = 1.0f / v_scale;
+  float v_cache_values[8];
+  UNROLL for (int i = 0; i < 8; ++i) v_cache_values[i] = v[i] * v_scale_inverse;
   const Vector<bf16, 8> q_weight = load<8, ALIGNED>(args.q_weight + thread % 16 * 8);
-  const Vector<bf16, 8> q_weight_2 = load<8,
-      ALIGNED>(args.q_weight + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
-  const float where_2 = (i64(thread / 8 % 2) == 0LL) ? (-1.0f) : 1.0f;
+  const Vector<bf16, 8> q_weight_2 =
+      load<8, ALIGNED>(args.q_weight + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
+  const float signs_2 = (i64(thread / 8 % 2) == 0LL) ? (-1.0f) : 1.0f;
   bf16* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
-  if (id_2 >= 0) store<ALIGNED>(k_cache_row + (thread / 16) * args.k_cache_stride1 + thread % 16
-      * 8, pack<e4m3>(multiply));
-  if (id_2 >= 0) store<ALIGNED>(v_cache_row + (thread / 16) * args.v_cache_stride1 + thread % 16
-      * 8, pack<e4m3>(multiply_2));
+  if (checked_slots >= 0) {
+    store<ALIGNED>(k_cache_row + (thread / 16) * args.k_cache_stride1 + thread % 16 * 8,
+        pack<e4m3>(k_cache_values));
+  }
+  if (checked_slots >= 0) {
+    store<ALIGNED>(v_cache_row + (thread / 16) * args.v_cache_stride1 + thread % 16 * 8,
+        pack<e4m3>(v_cache_values));
+  }
   UNROLL for (int step = 0; step < 4; ++step) {
-    float sum_2 = 0;
-    UNROLL for (int i = 0; i < 8; ++i) sum_2 = fmaf(x_3[step][i], x_3[step][i], sum_2);
-    sum_2 = reduce_lanes<Sum, 16>(sum_2);
-    const float inverse_2 = rsqrt_approx((sum_2 / 128.0f) + args.eps);
+    float q_sum = 0;
+    UNROLL for (int i = 0; i < 8; ++i) q_sum = fmaf(q[step][i], q[step][i], q_sum);
+    q_sum = reduce_lanes<Sum, 16>(q_sum);
+    const float q_inverse = rsqrt_approx((q_sum / 128.0f) + args.eps);
     // return _rotate(_normalize(q, eps) * q_weight, angles).to(q.dtype)
-    float x_6[8];
-    UNROLL for (int i = 0; i < 8; ++i) x_6[i] = (x_3[step][i] * inverse_2) * q_weight[i];
-    const Vector<bf16, 8> x_7 = load<8,
-        ALIGNED>(q_row + (step * 8 + thread / 16) * args.q_stride1
+    float q_normalized[8];
+    UNROLL for (int i = 0; i < 8; ++i) q_normalized[i] = (q[step][i] * q_inverse) * q_weight[i];
+    const Vector<bf16, 8> q_2 = load<8, ALIGNED>(q_row + (step * 8 + thread / 16) * args.q_stride1
         + (thread / 8 % 2 * -64 + thread % 8 * 8 + 64));
-    float x_8[8];
-    UNROLL for (int i = 0; i < 8; ++i) x_8[i] = (x_7[i] * inverse_2) * q_weight_2[i];
-    // return (halves * cos + halves[:, :, ::-1] * (signs * sin)).reshape(x.shape)
-    float add[8];
-    UNROLL for (int i = 0; i < 8; ++i)
-        add[i] = (x_6[i] * cos_sin[i]) + (x_8[i] * (where_2 * cos_sin_2[i]));
+    float q_normalized_2[8];
+    UNROLL for (int i = 0; i < 8; ++i) q_normalized_2[i] = (q_2[i] * q_inverse) * q_weight_2[i];
+    // return (halves * cos + halves[:, :, ::-1] * (signs * sin)).reshape(normalized.shape)
+    float out_values[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      out_values[i] =
+          (q_normalized[i] * cos_sin[i]) + (q_normalized_2[i] * (signs_2 * cos_sin_2[i]));
+    }
     store<ALIGNED>(out_row + (step * 8 + thread / 16) * args.out_stride1 + thread % 16 * 8,
-        pack<bf16>(add));
+        pack<bf16>(out_values));
   }
 }
 
@@ -423,3 +436,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 qk_norm_rope_cache_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::qk_norm_rope_cache_47566daf

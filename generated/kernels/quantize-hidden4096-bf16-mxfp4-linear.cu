@@ -7,6 +7,9 @@
 // Why:    rows of 4096: each thread takes 32 values, 16 at a time, in registers
 // Entry:  quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else quantize_kernel_unaligned. Strides count elements.
+// Body:   from line 391, after the helpers that it calls.
+
+namespace mirgen::quantize_73038e63 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -104,6 +107,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -424,8 +429,9 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
     const i64 scale = i64(e8m0_scale<e2m1, true>(amax));
     const Vector<u8, 8> codes = quantize_by_e8m0<e2m1>(x_values, scale);
     store<ALIGNED>(out_data_row + (step * 1024 + thread * 8), codes);
-    if (thread % 2 == 0) store<ALIGNED>(out_scales_row + (step * 64 + thread / 2),
-        pack<u8>({scale}));
+    if (thread % 2 == 0) {
+      store<ALIGNED>(out_scales_row + (step * 64 + thread / 2), pack<u8>({scale}));
+    }
   }
 }
 
@@ -438,3 +444,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_rows<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::quantize_73038e63

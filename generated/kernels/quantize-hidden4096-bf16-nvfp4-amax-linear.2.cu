@@ -7,6 +7,9 @@
 // Why:    rows of 4096: each thread takes 32 values, 16 at a time, in registers
 // Entry:  quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else quantize_kernel_unaligned. Strides count elements.
+// Body:   from line 404, after the helpers that it calls.
+
+namespace mirgen::quantize_c10a06dc {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -111,6 +114,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -432,11 +437,11 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
   const Vector<float, 1> largest = load<1, ALIGNED>(args.largest_finite);
 
   // global_scale = mg.where(largest > 0, largest / top, 1)
-  const float where = (0.0f < largest[0]) ? (largest[0] / 2688.0f) : 1.0f;
+  const float largest_choice = (0.0f < largest[0]) ? (largest[0] / 2688.0f) : 1.0f;
 
   // return mg.quantize(x, format, global_scale, layout=layout, rule=rule, bank=bank)
-  const float checked_global_scale =
-      ((0.0f < where) & (where < infinity())) ? where : not_a_number();
+  const float checked_global_scale = ((0.0f < largest_choice) & (largest_choice < infinity()))
+      ? largest_choice : not_a_number();
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   u8* out_scales_row = args.out_scales + args.out_scales_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 2; ++step) {
@@ -462,8 +467,10 @@ __device__ __forceinline__ void once(const Arguments& args, unsigned block) {
   const Vector<float, 1> largest = load<1, ALIGNED>(args.largest_finite);
   const int thread = threadIdx.x;
   const bool in_row = thread < 1;
-  if (in_row) store<ALIGNED>(args.out_global_scale,
-      pack<float>({(0.0f < largest[0]) ? (largest[0] / 2688.0f) : 1.0f}));
+  if (in_row) {
+    store<ALIGNED>(args.out_global_scale,
+        pack<float>({(0.0f < largest[0]) ? (largest[0] / 2688.0f) : 1.0f}));
+  }
 }
 
 template <bool ALIGNED>
@@ -483,3 +490,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::quantize_c10a06dc

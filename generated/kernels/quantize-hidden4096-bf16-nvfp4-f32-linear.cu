@@ -7,6 +7,9 @@
 // Why:    rows of 4096: each thread takes 32 values, 16 at a time, in registers
 // Entry:  quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else quantize_kernel_unaligned. Strides count elements.
+// Body:   from line 415, after the helpers that it calls.
+
+namespace mirgen::quantize_9f70f0d9 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -111,6 +114,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -440,8 +445,8 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
   const float global_scale = args.global_scale[0];
 
   // return mg.quantize(x, format, global_scale, layout=layout, rule=rule, bank=bank)
-  const float checked_global_scale =
-      ((0.0f < global_scale) & (global_scale < infinity())) ? global_scale : not_a_number();
+  const float checked_global_scale = ((0.0f < global_scale) & (global_scale < infinity()))
+      ? global_scale : not_a_number();
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   u8* out_scales_row = args.out_scales + args.out_scales_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 2; ++step) {
@@ -468,3 +473,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_rows<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::quantize_9f70f0d9

@@ -7,6 +7,9 @@
 // Why:    rows of 16384: each thread takes 128 values, 16 at a time, and reads them again in each pass
 // Entry:  quantize_grouped_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else quantize_grouped_kernel_unaligned. Strides count elements.
+// Body:   from line 470, after the helpers that it calls.
+
+namespace mirgen::quantize_grouped_c06ebdf6 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -111,6 +114,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -504,39 +509,42 @@ __device__ __forceinline__ void over_capacity(const Arguments& args, unsigned bl
     const i64 offsets = args.offsets[args.offsets_stride0.offset<ALIGNED>(candidate)];
     const i64 indices = args.indices[args.indices_stride0.offset<ALIGNED>(candidate)];
     const i64 rows = args.rows[args.rows_stride0.offset<ALIGNED>(candidate)];
-    const i64 rows_2 =
-        (((0LL <= indices) & (indices < args.matrices)) & (0LL <= offsets))
+    const i64 rows_2 = (((0LL <= indices) & (indices < args.matrices)) & (0LL <= offsets))
         ? max(min(min(rows, args.max_rows), i64(u64(args.capacity) - offsets)), 0LL) : 0LL;
     if (u64(u64(row) - offsets) < u64(rows_2)) group = candidate;
   }
   group = reduce_lanes<Max, 32>(int(group));
-  const i64 id = checked_id(group, args.groups);
-  const i64 indices_2 = id >= 0 ? args.indices[args.indices_stride0.offset<ALIGNED>(id)] : 0;
-  const bool less_equal = 0LL <= group;
-  const i64 id_2 = checked_id(less_equal ? indices_2 : (-1LL), args.matrices);
-  const float global_scales = id_2 >= 0 ? args.global_scales[id_2] : 0;
-  const i64 scale_offsets = id >=
-      0 ? args.scale_offsets[args.scale_offsets_stride0.offset<ALIGNED>(id)] : 0;
-  const i64 offsets_2 = id >= 0 ? args.offsets[args.offsets_stride0.offset<ALIGNED>(id)] : 0;
+  const i64 checked_group = checked_id(group, args.groups);
+  const i64 indices_2 = checked_group >= 0
+      ? args.indices[args.indices_stride0.offset<ALIGNED>(checked_group)] : 0;
+  const bool group_test = 0LL <= group;
+  const i64 checked_group_choice = checked_id(group_test ? indices_2 : (-1LL), args.matrices);
+  const float global_scales = checked_group_choice >= 0 ? args.global_scales[checked_group_choice]
+      : 0;
+  const i64 scale_offsets = checked_group >= 0
+      ? args.scale_offsets[args.scale_offsets_stride0.offset<ALIGNED>(checked_group)] : 0;
+  const i64 offsets_2 = checked_group >= 0
+      ? args.offsets[args.offsets_stride0.offset<ALIGNED>(checked_group)] : 0;
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   float x_values[16];
   UNROLL for (int i = 0; i < 16; ++i) x_values[i] = x[i];
   float amax = lowest<float>();
   UNROLL for (int i = 0; i < 16; ++i) amax = max_nan(amax, fabsf(x_values[i]));
-  const float checked_global_scale =
-      ((0.0f < global_scales) & (global_scales < infinity())) ? global_scales : not_a_number();
+  const float checked_global_scale = ((0.0f < global_scales) & (global_scales < infinity()))
+      ? global_scales : not_a_number();
   const float ratio = amax / (6.0f * checked_global_scale);
   const float least_scale = (amax == 0.0f) ? 1.0f : 0.001953125f;
   const i64 scale = i64(e4m3::code(max_nan(ratio, least_scale)));
   const float divisor = e4m3::unpack(scale, 0) * checked_global_scale;
   const Vector<u8, 8> codes = quantize_by<e2m1>(x_values, divisor, amax);
-
-  // val = self.func(instance)
-  const i64 scale_row =
-      less_equal ? i64(u64(scale_offsets) + i64(u64(i64(row)) - offsets_2)) : (-1LL);
-  const i64 id_3 = checked_id(scale_row, 128 * ((args.capacity + 127 * args.groups) / 128));
-  if (less_equal) store<ALIGNED>(out_data_row + thread * 8, codes);
-  if (less_equal && id_3 >= 0) store_tiled<128>(args.out_scales, id_3, thread, scale);
+  const i64 scale_row = group_test ? i64(u64(scale_offsets) + i64(u64(i64(row)) - offsets_2))
+      : (-1LL);
+  const i64 checked_scale_row =
+      checked_id(scale_row, 128 * ((args.capacity + 127 * args.groups) / 128));
+  if (group_test) store<ALIGNED>(out_data_row + thread * 8, codes);
+  if (group_test && checked_scale_row >= 0) {
+    store_tiled<128>(args.out_scales, checked_scale_row, thread, scale);
+  }
 }
 
 template <bool ALIGNED>
@@ -549,20 +557,16 @@ __device__ __forceinline__ void over_groups(const Arguments& args, unsigned bloc
   const i64 scale_offsets = args.scale_offsets[args.scale_offsets_stride0.offset<ALIGNED>(row)];
 
   // return mg.quantize(x, mg.nvfp4, global_scales, layout="grouped", groups=groups)
-  const i64 rows_2 =
-      (((0LL <= indices) & (indices < args.matrices)) & (0LL <= offsets))
+  const i64 rows_2 = (((0LL <= indices) & (indices < args.matrices)) & (0LL <= offsets))
       ? max(min(min(rows, args.max_rows), i64(u64(args.capacity) - offsets)), 0LL) : 0LL;
-
-  // val = self.func(instance)
-  const i64 add = i64(u64(rows_2) + 127LL);
+  const i64 rows_total = i64(u64(rows_2) + 127LL);
   const int thread = threadIdx.x;
   for (int step = 0; step < 128; ++step) {
-    const i64 add_2 = i64(u64(rows_2) + i64(step));
-    const i64 id =
-        checked_id((add_2 < i64(u64(floor_divide(add, 128LL)) * 128LL))
-        ? i64(u64(scale_offsets) + add_2) : (-1LL),
-        128 * ((args.capacity + 127 * args.groups) / 128));
-    if (id >= 0) store_tiled<128>(args.out_scales, id, thread, 0LL);
+    const i64 rows_total_2 = i64(u64(rows_2) + i64(step));
+    const i64 checked_choice =
+        checked_id((rows_total_2 < i64(u64(floor_divide(rows_total, 128LL)) * 128LL)) ? i64(u64(
+        scale_offsets) + rows_total_2) : (-1LL), 128 * ((args.capacity + 127 * args.groups) / 128));
+    if (checked_choice >= 0) store_tiled<128>(args.out_scales, checked_choice, thread, 0LL);
   }
 }
 
@@ -583,3 +587,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1
 quantize_grouped_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::quantize_grouped_c06ebdf6

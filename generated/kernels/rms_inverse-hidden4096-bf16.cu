@@ -7,8 +7,11 @@
 // Why:    rows of 4096: each thread takes 32 values, 8 at a time, in registers
 // Entry:  rms_inverse_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else rms_inverse_kernel_unaligned. Strides count elements.
+// Body:   from line 193, after the helpers that it calls.
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+namespace mirgen::rms_inverse_dccdad08 {
+
+#ifdef __CUDACC__
 
 // Within 2 ulp, subnormal inputs included.
 __device__ inline float rsqrt_approx(float x) {
@@ -39,6 +42,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -215,15 +220,15 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   }
   const bool in_row = thread < 1;
   float* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
-  __shared__ __align__(16) float sum_partials[ROWS_PER_BLOCK][4];
+  __shared__ __align__(16) float x_sum_partials[ROWS_PER_BLOCK][4];
 
   // return mg.rsqrt(mg.mean(x * x) + eps)
-  float sum = 0;
+  float x_sum = 0;
   UNROLL for (int step = 0; step < 4; ++step) {
-    UNROLL for (int i = 0; i < 8; ++i) sum = fmaf(x[step][i], x[step][i], sum);
+    UNROLL for (int i = 0; i < 8; ++i) x_sum = fmaf(x[step][i], x[step][i], x_sum);
   }
-  sum = reduce_warps<Sum>(sum, sum_partials[threadIdx.y]);
-  if (in_row) store<ALIGNED>(out_row, pack<float>({rsqrt_approx((sum / 4096.0f) + args.eps)}));
+  x_sum = reduce_warps<Sum>(x_sum, x_sum_partials[threadIdx.y]);
+  if (in_row) store<ALIGNED>(out_row, pack<float>({rsqrt_approx((x_sum / 4096.0f) + args.eps)}));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
@@ -235,3 +240,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1
 rms_inverse_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::rms_inverse_dccdad08

@@ -7,6 +7,9 @@
 // Why:    rows of 2880: each thread takes 32 values, 16 at a time, in registers
 // Entry:  rms_norm_nvfp4_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else rms_norm_nvfp4_kernel_unaligned. Strides count elements.
+// Body:   from line 479, after the helpers that it calls.
+
+namespace mirgen::rms_norm_nvfp4_6c11f53f {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -19,7 +22,7 @@
 #define HAS_FP4_CVT 1
 #endif
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+#ifdef __CUDACC__
 
 // Passes NaN on, unlike fmaxf. +0 is greater than -0.
 __device__ inline float max_nan(float a, float b) {
@@ -118,6 +121,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -509,28 +514,29 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
     weight[step] = load<16, ALIGNED>(args.weight + chunk * 16);
   }
   const float global_scale = args.global_scale[0];
-  __shared__ __align__(16) float sum_partials[ROWS_PER_BLOCK][3];
+  __shared__ __align__(16) float x_sum_partials[ROWS_PER_BLOCK][3];
 
   // inverse = mg.rsqrt(mg.mean(x * x) + eps)
-  float sum = 0;
+  float x_sum = 0;
   UNROLL for (int step = 0; step < 2; ++step) {
     const bool in_row = step * 96 + thread < 180;
-    if (in_row) { UNROLL for (int i = 0; i < 16; ++i) sum = fmaf(x[step][i], x[step][i], sum); }
+    if (in_row) { UNROLL for (int i = 0; i < 16; ++i) x_sum = fmaf(x[step][i], x[step][i], x_sum); }
   }
-  sum = reduce_warps<Sum>(sum, sum_partials[threadIdx.y]);
-  const float inverse = rsqrt_approx((sum / 2880.0f) + args.eps);
+  x_sum = reduce_warps<Sum>(x_sum, x_sum_partials[threadIdx.y]);
+  const float inverse = rsqrt_approx((x_sum / 2880.0f) + args.eps);
 
   // return mg.quantize(y, mg.nvfp4, global_scale, layout="tiled")
-  const float checked_global_scale =
-      ((0.0f < global_scale) & (global_scale < infinity())) ? global_scale : not_a_number();
+  const float checked_global_scale = ((0.0f < global_scale) & (global_scale < infinity()))
+      ? global_scale : not_a_number();
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 2; ++step) {
     const bool in_row = step * 96 + thread < 180;
     const int chunk = min(step * 96 + thread, 179);
     // y = (x * inverse * weight).to(x.dtype)
     float y[16];
-    UNROLL for (int i = 0; i < 16; ++i)
-        y[i] = bf16::round((x[step][i] * inverse) * weight[step][i]);
+    UNROLL for (int i = 0; i < 16; ++i) {
+      y[i] = bf16::round((x[step][i] * inverse) * weight[step][i]);
+    }
     float amax = lowest<float>();
     UNROLL for (int i = 0; i < 16; ++i) amax = max_nan(amax, fabsf(y[i]));
     const float ratio = amax / (6.0f * checked_global_scale);
@@ -567,3 +573,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1
 rms_norm_nvfp4_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::rms_norm_nvfp4_6c11f53f

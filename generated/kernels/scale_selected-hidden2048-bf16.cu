@@ -7,8 +7,11 @@
 // Why:    rows of 2048: each thread takes 32 values, 8 at a time, in registers
 // Entry:  scale_selected_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else scale_selected_kernel_unaligned. Strides count elements.
+// Body:   from line 172, after the helpers that it calls.
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+namespace mirgen::scale_selected_af588943 {
+
+#ifdef __CUDACC__
 
 // Ties go to even, and NaN becomes 0x7FFF.
 __device__ inline unsigned cvt_bf16x2(float low, float high) {
@@ -32,6 +35,8 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -200,12 +205,12 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const float weight_scale = args.weight_scale[0];
 
   // return (x * (input_scale * weight_scale)).to(x.dtype)
-  const float multiply = input_scale * weight_scale;
+  const float input_scale_product = input_scale * weight_scale;
   bf16* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 4; ++step) {
-    float multiply_2[8];
-    UNROLL for (int i = 0; i < 8; ++i) multiply_2[i] = x[step][i] * multiply;
-    if (live) store<ALIGNED>(out_row + (step * 512 + thread * 8), pack<bf16>(multiply_2));
+    float out_values[8];
+    UNROLL for (int i = 0; i < 8; ++i) out_values[i] = x[step][i] * input_scale_product;
+    if (live) store<ALIGNED>(out_row + (step * 512 + thread * 8), pack<bf16>(out_values));
   }
 }
 
@@ -218,3 +223,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 scale_selected_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::scale_selected_af588943

@@ -7,8 +7,11 @@
 // Why:    rows of 2048: each thread takes 32 values, 16 at a time, in registers
 // Entry:  select_expert_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else select_expert_kernel_unaligned. Strides count elements.
+// Body:   from line 221, after the helpers that it calls.
 
-#ifdef __CUDACC__  // The emulator brings its own instructions.
+namespace mirgen::select_expert_c96e147c {
+
+#ifdef __CUDACC__
 
 // On sm_90 and later a kernel may start while the one before it in the stream still runs. This
 // waits until that one has finished, and lets the next start early in turn. Every thread calls it
@@ -20,6 +23,8 @@ __device__ inline void wait_for_earlier_kernel() {
 #endif
 }
 
+#else
+using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
@@ -240,42 +245,45 @@ struct Arguments {
 template <bool ALIGNED>
 __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block) {
   wait_for_earlier_kernel();
-  const i64 id = checked_id(i64(args.rank), args.slots);
-  const i64 expert = id >= 0 ? args.selected[args.selected_stride0.offset<ALIGNED>(id)] : 0;
-  const i64 id_2 = checked_id(expert, args.experts);
+  const i64 checked_scalar = checked_id(i64(args.rank), args.slots);
+  const i64 expert = checked_scalar >= 0
+      ? args.selected[args.selected_stride0.offset<ALIGNED>(checked_scalar)] : 0;
+  const i64 checked_expert = checked_id(expert, args.experts);
   const i64 slot = i64(block) * ROWS_PER_BLOCK + threadIdx.y;
   const bool live = slot < args.rows;
   const i64 row = live ? slot : args.rows - 1;
   const u8* bank_data_row =
-      args.bank_data + id_2 * args.bank_data_stride0 + row * args.bank_data_stride1;
+      args.bank_data + checked_expert * args.bank_data_stride0 + row * args.bank_data_stride1;
   const int thread = threadIdx.x;
 
   // All loads first, so that they overlap.
   Vector<u8, 8> bank_data[2];
   Vector<u8, 1> bank_scales[2];
   UNROLL for (int step = 0; step < 2; ++step) {
-    bank_data[step] = id_2 >= 0 ? load<8,
-        ALIGNED>(bank_data_row + (step * 512 + thread * 8)) : Vector<u8, 8>{};
-    bank_scales[step] = id_2 >= 0 ? load<1,
-        ALIGNED>(args.bank_scales + args.bank_scales_layout.offset(id_2 * args.rows + row,
-        step * 64 + thread)) : Vector<u8, 1>{};
+    bank_data[step] = checked_expert >= 0
+        ? load<8, ALIGNED>(bank_data_row + (step * 512 + thread * 8)) : Vector<u8, 8>{};
+    bank_scales[step] = checked_expert >= 0 ? load<1, ALIGNED>(args.bank_scales
+        + args.bank_scales_layout.offset(checked_expert * args.rows + row, step * 64 + thread))
+        : Vector<u8, 1>{};
   }
   u8* out_weight_data_row = args.out_weight_data + row * args.out_weight_data_stride0;
   UNROLL for (int step = 0; step < 2; ++step) {
     if (live) store<ALIGNED>(out_weight_data_row + (step * 512 + thread * 8), bank_data[step]);
-    if (live) store_tiled<128>(args.out_weight_scales, row, step * 64 + thread,
-        bank_scales[step][0]);
+    if (live) {
+      store_tiled<128>(args.out_weight_scales, row, step * 64 + thread, bank_scales[step][0]);
+    }
   }
 }
 
 template <bool ALIGNED>
 __device__ __forceinline__ void once(const Arguments& args, unsigned block) {
   wait_for_earlier_kernel();
-  const i64 id = checked_id(i64(args.rank), args.slots);
-  const i64 expert = id >= 0 ? args.selected[args.selected_stride0.offset<ALIGNED>(id)] : 0;
-  const i64 id_2 = checked_id(expert, args.experts);
-  const float bank_global_scale = id_2 >= 0 ? args.bank_global_scale[id_2] : 0;
-  const float input_scales = id_2 >= 0 ? args.input_scales[id_2] : 0;
+  const i64 checked_scalar = checked_id(i64(args.rank), args.slots);
+  const i64 expert = checked_scalar >= 0
+      ? args.selected[args.selected_stride0.offset<ALIGNED>(checked_scalar)] : 0;
+  const i64 checked_expert = checked_id(expert, args.experts);
+  const float bank_global_scale = checked_expert >= 0 ? args.bank_global_scale[checked_expert] : 0;
+  const float input_scales = checked_expert >= 0 ? args.input_scales[checked_expert] : 0;
   const i64 slot = i64(block) * ROWS_PER_BLOCK + threadIdx.y;
   const bool live = slot < 1;
   const int thread = threadIdx.x;
@@ -287,8 +295,9 @@ __device__ __forceinline__ void once(const Arguments& args, unsigned block) {
   // own_scale = mg.where(exists, bank.global_scale[expert], 1) if bank.dtype.global_scale else None
   const float own_scale = exists ? bank_global_scale : 1.0f;
   if (live && in_row) store<ALIGNED>(args.out_weight_global_scale, pack<float>({own_scale}));
-  if (live && in_row) store<ALIGNED>(args.out_input_scale,
-      pack<float>({exists ? input_scales : 1.0f}));
+  if (live && in_row) {
+    store<ALIGNED>(args.out_input_scale, pack<float>({exists ? input_scales : 1.0f}));
+  }
 }
 
 template <bool ALIGNED>
@@ -318,3 +327,5 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
 select_expert_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
+
+}  // namespace mirgen::select_expert_c96e147c

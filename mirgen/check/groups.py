@@ -9,9 +9,7 @@ import numpy as np
 from mirgen.check.roles import integer_parameters
 from mirgen.ir.dims import concrete, dims_in, evaluate, term_of
 from mirgen.ir.graph import Program
-from mirgen.ir.layouts import (
-    TILED,
-)
+from mirgen.ir.layouts import TILED
 
 _USUAL_TOP_K = 8
 

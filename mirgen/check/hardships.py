@@ -10,10 +10,7 @@ from mirgen.api.variant import Variant
 from mirgen.check.groups import extent_parameters
 from mirgen.check.roles import lookups, products, row_launches, weight_parameter
 from mirgen.ir.graph import reachable
-from mirgen.ir.layouts import (
-    LINEAR,
-    layout_named,
-)
+from mirgen.ir.layouts import LINEAR, layout_named
 from mirgen.ir.ops import Op
 from mirgen.ir.types import TENSOR_TYPES, DType, e8m0, f32
 from mirgen.reference.numerics import convert

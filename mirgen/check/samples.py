@@ -26,10 +26,7 @@ from mirgen.ir.dims import (
     term_of,
 )
 from mirgen.ir.formats import Format
-from mirgen.ir.layouts import (
-    GROUPED,
-    PACKED,
-)
+from mirgen.ir.layouts import GROUPED, PACKED
 from mirgen.ir.parameters import Scalar, Tensor
 from mirgen.ir.types import DType, e4m3, e8m0, f32
 from mirgen.layers.packing import pack

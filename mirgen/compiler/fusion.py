@@ -7,18 +7,8 @@ from typing import Any
 
 import attrs
 
-from mirgen.ir.graph import (
-    Buffer,
-    Grouping,
-    Node,
-    Product,
-    RowLaunch,
-    Store,
-    reachable,
-)
-from mirgen.ir.layouts import (
-    LINEAR,
-)
+from mirgen.ir.graph import Buffer, Grouping, Node, Product, RowLaunch, Store, reachable
+from mirgen.ir.layouts import LINEAR
 from mirgen.ir.ops import ELEMENTWISE, REDUCTIONS, Op
 
 MAX_PRODUCTS = 2

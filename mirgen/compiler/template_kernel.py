@@ -14,22 +14,17 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
 
+from mirgen.compiler.cuda.exported import EXPORTED
 from mirgen.compiler.cuda.fields import Fields, address_field, stride_field, strided_axes
-from mirgen.compiler.cuda.library import helper_names, words_of
-from mirgen.compiler.cuda.rendering import new_environment, render, render_cuda
-from mirgen.compiler.cuda.text import CPP_KEYWORDS, identifier, stored_type
+from mirgen.compiler.cuda.library import words_of
+from mirgen.compiler.cuda.rendering import entry_of, new_environment, render, render_cuda
+from mirgen.compiler.cuda.text import CPP_KEYWORDS, stored_type
 from mirgen.errors import MirgenError
 from mirgen.files import TEMPLATES
 from mirgen.ir.declaration import Declaration
 from mirgen.ir.dims import evaluate, spell, term_of
 from mirgen.ir.graph import Node, Program, TemplateLaunch
-from mirgen.ir.layouts import (
-    ANY_SCALES,
-    FACTOR,
-    IDS,
-    LINEAR,
-    Layout,
-)
+from mirgen.ir.layouts import ANY_SCALES, FACTOR, IDS, LINEAR, Layout
 from mirgen.ir.ops import Op
 from mirgen.ir.parameters import Tensor
 from mirgen.ir.types import DType
@@ -37,22 +32,6 @@ from mirgen.plan.kernels import Field, Kernel
 
 _MARK = re.compile("\0(\\d+)\0")
 _TEMPLATE_NAMES = frozenset({"signature", "block", "self", "loop", "true", "false", "none"})
-# Helpers that came after templates were free to use their names. Later ones start with "Mirgen".
-_AUTHORS_NAMES = frozenset(
-    [
-        "ScaleCopier",
-        "acquire_finished_writes",
-        "copy_word_async",
-        "cvt_e4m3x4",
-        "e2m1_as_e4m3",
-        "elect_one",
-        "evict_first",
-        "fma_f16x2",
-        "permute_bytes",
-        "prefetch_box",
-        "prefetch_bulk",
-    ]
-)
 _PARTS = {"data": LINEAR, "scales": ANY_SCALES, "global_scale": FACTOR}
 
 
@@ -99,7 +78,7 @@ def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
     names = [text.rsplit(" ", 1)[1] for _, text in declared]
     _check_names(launch, names)
 
-    entry = f"{identifier(declaration.name)}_kernel"
+    entry = entry_of(declaration)
     context = _context(launch)
     context["signature"] = render(
         "kernel_signature.cu.j2",
@@ -120,12 +99,14 @@ def write_template_kernel(program: Program, launch: TemplateLaunch) -> Kernel:
     )
     source = render_cuda(
         "kernel.cu.j2",
+        declaration,
         label=declaration.label(launch.settings),
-        doc=declaration.doc.partition("\n\n")[0].splitlines(),
         grid=spell(term_of(template.grid)),
         block=template.block,
         shared_bytes=spell(term_of(template.shared_bytes)),
-        body=_clear_of_helpers(body),
+        # In a namespace, an author's overload of `max`, say, would hide CUDA's own.
+        body=body,
+        used=sorted(words_of(body) & EXPORTED),
     )
     outputs = tuple(buffer.name for buffer in launch.outputs.values())
     return Kernel(
@@ -149,15 +130,9 @@ def authors_lines(launch: TemplateLaunch) -> list[str]:
     return [line for line in lines if line and not line.startswith("#line ")]
 
 
-def _clear_of_helpers(body: str) -> str:
-    """A macro renames the author's own, since other helpers and the emulator still need ours."""
-    clashes = sorted(words_of(body) & _AUTHORS_NAMES)
-    return "".join(f"#define {name} Mirgen_own_{name}\n" for name in clashes) + body
-
-
 def _check_names(launch: TemplateLaunch, parameters: list[str]) -> None:
     """The author writes these names, so they cannot be changed to suit C++ or Jinja."""
-    taken = CPP_KEYWORDS | (helper_names() - _AUTHORS_NAMES)
+    taken = CPP_KEYWORDS | EXPORTED
     clashes = [
         name
         for name in parameters

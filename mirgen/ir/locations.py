@@ -38,8 +38,8 @@ tracer: ContextVar[tuple[FrameType, Location] | None] = ContextVar("tracer", def
 
 def _is_ours(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__", "")
-    # A call may reach us through attrs or NumPy, whose lines are not the spec's either.
-    passing = module.startswith(("mirgen.", "attr.", "numpy."))
+    # A call may reach us through a library, whose lines are not the spec's either.
+    passing = module.partition(".")[0] in ("mirgen", "attr", "numpy", "functools")
     return passing and not module.startswith("mirgen.specs")
 
 

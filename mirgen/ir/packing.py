@@ -26,11 +26,11 @@ class Packing:
         """For so many rows; and the units for so many columns."""
         return (count + (PANEL - 1)) // PANEL
 
-    def code_bytes(self, columns: int) -> int:
+    def code_bytes(self, columns: Any) -> int:
         """Of a panel."""
         return int(self.panels(columns)) * PANEL * PANEL // 2
 
-    def scale_bytes(self, columns: int) -> int:
+    def scale_bytes(self, columns: Any) -> int:
         return int(self.panels(columns)) * PANEL * (PANEL // self.block)
 
     def code_places(self, byte: Any) -> list[tuple[Any, Any]]:

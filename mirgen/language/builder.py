@@ -22,12 +22,7 @@ from mirgen.ir.graph import (
     reachable,
 )
 from mirgen.ir.locations import location_of, mistake, spec_frame
-from mirgen.ir.ops import (
-    BITWISE,
-    MOVES,
-    ON_ANY_NUMBER,
-    Op,
-)
+from mirgen.ir.ops import BITWISE, MOVES, ON_ANY_NUMBER, Op
 from mirgen.ir.types import DType
 
 MAX_NODES = 50_000

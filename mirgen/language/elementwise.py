@@ -8,13 +8,7 @@ import numpy as np
 from mirgen.ir.dims import Extent, resolve, term_of
 from mirgen.ir.graph import Node, Truth
 from mirgen.ir.locations import mistake
-from mirgen.ir.ops import (
-    BITWISE,
-    COMPARISONS,
-    ON_ANY_NUMBER,
-    ON_INTEGERS,
-    Op,
-)
+from mirgen.ir.ops import BITWISE, COMPARISONS, ON_ANY_NUMBER, ON_INTEGERS, Op
 from mirgen.ir.parameters import is_int, is_number
 from mirgen.ir.types import TENSOR_TYPES, DType, boolean, comparison, f32, i64
 from mirgen.language import builder

@@ -8,9 +8,7 @@ import attrs
 
 from mirgen.ir.dims import UNLIMITED, Extent, Size, resolve, show_shape, term_of
 from mirgen.ir.graph import GivenGroups, Grouping
-from mirgen.ir.layouts import (
-    TILED,
-)
+from mirgen.ir.layouts import TILED
 from mirgen.ir.locations import mistake
 from mirgen.ir.ops import Op
 from mirgen.ir.parameters import is_int

@@ -8,10 +8,7 @@ from mirgen.errors import either
 from mirgen.ir.dims import UNLIMITED, show_shape
 from mirgen.ir.formats import WEIGHT_FORMATS, Format
 from mirgen.ir.graph import Node, Product
-from mirgen.ir.layouts import (
-    GROUPED,
-    PACKED,
-)
+from mirgen.ir.layouts import GROUPED, PACKED
 from mirgen.ir.locations import mistake
 from mirgen.ir.ops import Op
 from mirgen.ir.types import bf16, f16, f32

@@ -11,11 +11,7 @@ import attrs
 from mirgen.ir.dims import Extent, Shape, ShownShape, show_shape
 from mirgen.ir.formats import Format
 from mirgen.ir.graph import Node
-from mirgen.ir.layouts import (
-    GROUPED,
-    Layout,
-    layout_named,
-)
+from mirgen.ir.layouts import GROUPED, Layout, layout_named
 from mirgen.ir.locations import mistake
 from mirgen.ir.ops import Op
 from mirgen.ir.parameters import is_number

@@ -10,25 +10,8 @@ import attrs
 from mirgen.ir.declaration import Settings
 from mirgen.ir.dims import Shape, resolve, show_shape, static_size, term_of
 from mirgen.ir.formats import Format
-from mirgen.ir.graph import (
-    Buffer,
-    Node,
-    QuantizedBuffers,
-    Result,
-    Role,
-    Store,
-    reachable,
-)
-from mirgen.ir.layouts import (
-    ANY_SCALES,
-    FACTOR,
-    GROUPED,
-    IDS,
-    LINEAR,
-    PACKED,
-    TILED,
-    Layout,
-)
+from mirgen.ir.graph import Buffer, Node, QuantizedBuffers, Result, Role, Store, reachable
+from mirgen.ir.layouts import ANY_SCALES, FACTOR, GROUPED, IDS, LINEAR, PACKED, TILED, Layout
 from mirgen.ir.locations import mistake
 from mirgen.ir.names import check_name
 from mirgen.ir.ops import Op

@@ -22,6 +22,7 @@ from mirgen.ir.shapes import settle
 from mirgen.ir.types import boolean, f32
 from mirgen.language import builder, elementwise, storage
 from mirgen.language.builder import Builder
+from mirgen.language.naming import names_of
 from mirgen.language.values import Value, apply, node_of
 
 
@@ -68,10 +69,6 @@ def _trace(declaration: Declaration, settings: Settings, state: Builder) -> Prog
     state.flush(declaration)
     if not state.launches:
         raise mistake(f"{declaration.name} returns nothing and stores nothing")
-    for frame in state.frames:
-        for name, value in frame.f_locals.items():
-            if type(value) is Value and name not in declaration.parameters:
-                state.names[value._own_node] = name
     launches, buffers = tuple(state.launches), tuple(state.buffers)
     groupings = tuple(state.groupings.values())
     return Program(
@@ -80,7 +77,7 @@ def _trace(declaration: Declaration, settings: Settings, state: Builder) -> Prog
         launches,
         buffers,
         results,
-        state.names,
+        names_of(state, declaration.parameters),
         state.requirements,
         groupings,
     )

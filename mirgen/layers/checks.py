@@ -6,9 +6,7 @@ import attrs
 
 from mirgen.errors import MirgenError, either
 from mirgen.ir.formats import WEIGHT_FORMATS
-from mirgen.ir.layouts import (
-    GROUPED,
-)
+from mirgen.ir.layouts import GROUPED
 from mirgen.runtime.arrays import adopt, device_name, library_of
 from mirgen.runtime.quantized import QuantizedTensor
 

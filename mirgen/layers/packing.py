@@ -8,12 +8,7 @@ import numpy as np
 from mirgen import ops
 from mirgen.backends.cuda.driver import gpu
 from mirgen.errors import MirgenError
-from mirgen.ir.layouts import (
-    COLUMN,
-    GROUPED,
-    LINEAR,
-    PACKED,
-)
+from mirgen.ir.layouts import COLUMN, GROUPED, LINEAR, PACKED
 from mirgen.runtime.arrays import Library, adopt, library_of
 from mirgen.runtime.quantized import QuantizedTensor
 from mirgen.runtime.views import CPU

@@ -6,6 +6,7 @@ program, so it reads only what they all write alike, and some edits escape it.
 
 from __future__ import annotations
 
+import functools
 import linecache
 import re
 from collections.abc import Iterator, Sequence
@@ -18,9 +19,7 @@ from mirgen.compiler.rows.schedule import row_length
 from mirgen.compiler.template_kernel import authors_lines, is_stock, write_template_kernel
 from mirgen.files import STOCK_SPECS
 from mirgen.ir.graph import Node, Program, RowLaunch, TemplateLaunch, reachable
-from mirgen.ir.layouts import (
-    PACKED,
-)
+from mirgen.ir.layouts import PACKED
 from mirgen.ir.ops import Op
 from mirgen.ir.types import i64
 from mirgen.plan.kernels import Kernel, Plan
@@ -133,7 +132,8 @@ def _arithmetic(nodes: Sequence[Node], code: str) -> Iterator[str]:
 
 
 def _lines(nodes: Sequence[Node], bodies: str) -> Iterator[str]:
-    files = {node.location.file for node in nodes}
+    # Releases quoted the line of `cached_property` where a spec reached mirgen through one.
+    files = {node.location.file for node in nodes} | {functools.__file__}
     # The lines of stock operators change from one release to the next.
     if all(Path(file).resolve().parent != STOCK_SPECS.resolve() for file in files):
         text = _LAYOUT.sub("", "".join(line for file in files for line in linecache.getlines(file)))

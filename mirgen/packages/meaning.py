@@ -12,9 +12,7 @@ from mirgen.compiler.template_kernel import authors_lines, is_stock, write_templ
 from mirgen.ir.dims import Extent
 from mirgen.ir.formats import Format
 from mirgen.ir.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch
-from mirgen.ir.layouts import (
-    Layout,
-)
+from mirgen.ir.layouts import Layout
 from mirgen.ir.types import DType
 
 # Raise it when an unchanged spec gets another digest, as it does if the graph of a stock operator

@@ -109,7 +109,7 @@ __device__ inline void prefetch_map(const TensorMap* map) {
 
 // What the BLOCKS blocks of a cluster do together.
 template <int BLOCKS>
-struct MirgenCluster {
+struct Cluster {
   // Lets the other blocks use this thread's new mbarriers after the next `sync`.
   __device__ static void share_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

@@ -3,54 +3,56 @@
 #include "collectives.h"
 #include "builtins.h"
 
-// Here the host fills it with a mirgen_emulator::TensorLayout.
+namespace mirgen_emulator::instructions {
+
+// Here the host fills it with a TensorLayout.
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
 inline bool elect_one() {
   __syncwarp();
-  return mirgen_emulator::lane() == 0;
+  return lane() == 0;
 }
 
 inline void barrier_init(unsigned long long* barrier, int arrivals) {
-  mirgen_emulator::init_mbarrier(barrier, arrivals);
+  init_mbarrier(barrier, arrivals);
 }
 
-inline void barrier_arrive(unsigned long long* barrier) { mirgen_emulator::arrive(barrier, 0); }
+inline void barrier_arrive(unsigned long long* barrier) { arrive(barrier, 0); }
 
 inline void barrier_arrive_expecting(unsigned long long* barrier, int bytes) {
-  mirgen_emulator::arrive(barrier, bytes);
+  arrive(barrier, bytes);
 }
 
 inline void barrier_arrive_after_copies(unsigned long long* barrier) {
-  mirgen_emulator::arrive_after_copies(barrier);
+  arrive_after_copies(barrier);
 }
 
 inline void barrier_wait(unsigned long long* barrier, unsigned parity,
                          int line = __builtin_LINE()) {
-  mirgen_emulator::wait_for_phase(barrier, parity, line);
+  wait_for_phase(barrier, parity, line);
 }
 
 inline void copy_bulk(void* target, const void* source, int bytes, unsigned long long* barrier,
                       bool = false) {
-  mirgen_emulator::start_bulk_copy(target, source, bytes, barrier);
+  start_bulk_copy(target, source, bytes, barrier);
 }
 
 inline void copy_box(void* target, const TensorMap* map, int matrix, int row, int byte,
                      unsigned long long* barrier, bool = false) {
-  mirgen_emulator::start_box_copy(target, map, matrix, row, byte, barrier);
+  start_box_copy(target, map, matrix, row, byte, barrier);
 }
 
 template <int BLOCKS>
-struct MirgenCluster {
+struct Cluster {
   static void share_barriers() {}
-  static void sync(int line = __builtin_LINE()) { mirgen_emulator::wait_for_cluster(line); }
+  static void sync(int line = __builtin_LINE()) { wait_for_cluster(line); }
   static void send_to_last(float* target, const float* four, unsigned long long* barrier) {
-    mirgen_emulator::send_to_last_block(BLOCKS, target, four, barrier);
+    send_to_last_block(BLOCKS, target, four, barrier);
   }
   static void receive(unsigned long long* barrier, int line = __builtin_LINE()) {
-    mirgen_emulator::wait_for_phase(barrier, 0, line);
+    wait_for_phase(barrier, 0, line);
   }
 };
 
@@ -58,16 +60,16 @@ struct MirgenCluster {
   template <int COUNT>                                                                     \
   void wgmma_##type(float (&sums)[COUNT], const unsigned (&a)[4], unsigned long long b) {  \
     static_assert(COUNT % 4 == 0 && COUNT <= 128, "N is a multiple of 8, up to 256");      \
-    mirgen_emulator::start_wgmma(mirgen_emulator::Element::type, sums, 2 * COUNT, a, b);   \
+    start_wgmma(Element::type, sums, 2 * COUNT, a, b);                                     \
   }
 MIRGEN_WGMMA(bf16)
 MIRGEN_WGMMA(f16)
 
-inline void wgmma_commit() { mirgen_emulator::commit_wgmma_group(); }
+inline void wgmma_commit() { commit_wgmma_group(); }
 
 template <int PENDING> void wgmma_wait() {
   static_assert(PENDING >= 0);
-  mirgen_emulator::finish_wgmma_groups(PENDING);
+  finish_wgmma_groups(PENDING);
 }
 
 inline void acquire_finished_writes() {}
@@ -78,9 +80,11 @@ inline void prefetch_bulk(const void*, int) {}
 inline void prefetch_box(const TensorMap*, int, int, int) {}
 inline void prefetch_map(const TensorMap*) {}
 
-// Only packages of earlier releases call it.
+// Only packages of earlier releases name these two.
+template <int BLOCKS> using MirgenCluster = Cluster<BLOCKS>;
+
 inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
-  const auto rows = mirgen_emulator::warp_exchange("stmatrix", ~0u, row);
+  const auto rows = warp_exchange("stmatrix", ~0u, row);
   const int lane = mirgen_emulator::lane();
   for (int m = 0; m < 4; ++m) {
     static_cast<unsigned*>(rows.values[8 * m + lane / 4])[lane % 4] = pairs[m];
@@ -90,3 +94,5 @@ inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
 template <int REGISTERS, bool MORE> void set_registers() {
   static_assert(REGISTERS % 8 == 0 && REGISTERS >= 24 && REGISTERS <= 256);
 }
+
+}  // namespace mirgen_emulator::instructions

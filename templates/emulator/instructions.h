@@ -49,42 +49,44 @@ inline float decode_e4m3(unsigned code) {
 
 }  // namespace mirgen_emulator
 
-inline void wait_for_earlier_kernel() {}
+namespace mirgen_emulator::instructions {
 
-inline unsigned char* dynamic_shared() { return mirgen_emulator::dynamic_shared_memory(); }
+inline void wait_for_earlier_kernel() { wait_for_grid_before(); }
+
+inline unsigned char* dynamic_shared() { return dynamic_shared_memory(); }
 
 inline float max_nan(float a, float b) {
-  return isnan(a) || isnan(b) ? mirgen_emulator::canonical_nan() : fmaxf(a, b);
+  return isnan(a) || isnan(b) ? canonical_nan() : fmaxf(a, b);
 }
 
 inline float min_nan(float a, float b) {
-  return isnan(a) || isnan(b) ? mirgen_emulator::canonical_nan() : fminf(a, b);
+  return isnan(a) || isnan(b) ? canonical_nan() : fminf(a, b);
 }
 
-inline float exp2_approx(float x) { return mirgen_emulator::flush_subnormal(exp2f(x)); }
+inline float exp2_approx(float x) { return flush_subnormal(exp2f(x)); }
 
 inline float reciprocal_approx(float x) {
-  return mirgen_emulator::flush_subnormal(1.0f / mirgen_emulator::flush_subnormal(x));
+  return flush_subnormal(1.0f / flush_subnormal(x));
 }
 
 inline float rsqrt_approx(float x) { return rsqrtf(x); }
 
 inline unsigned cvt_bf16x2(float low, float high) {
-  return mirgen_emulator::BF16.encode_pair(low, high);
+  return BF16.encode_pair(low, high);
 }
 
 inline unsigned cvt_f16x2(float low, float high) {
-  return mirgen_emulator::F16.encode_pair(low, high);
+  return F16.encode_pair(low, high);
 }
 
 inline float cvt_f32_from_f16(unsigned short bits) {
-  if ((bits & 0x7FFF) > 0x7C00) return mirgen_emulator::canonical_nan();
-  float value = mirgen_emulator::F16.decode(bits);
+  if ((bits & 0x7FFF) > 0x7C00) return canonical_nan();
+  float value = F16.decode(bits);
   return (bits & 0x7FFF) == 0x7C00 ? copysignf(__builtin_inff(), value) : value;
 }
 
 inline unsigned cvt_e4m3x2(float low, float high) {
-  return mirgen_emulator::E4M3.encode_pair(low, high);
+  return E4M3.encode_pair(low, high);
 }
 
 inline unsigned cvt_e4m3x4(const float* values) {
@@ -92,13 +94,15 @@ inline unsigned cvt_e4m3x4(const float* values) {
 }
 
 inline unsigned cvt_f16x2_from_e4m3x2(unsigned short pair) {
-  return cvt_f16x2(mirgen_emulator::decode_e4m3(pair), mirgen_emulator::decode_e4m3(pair >> 8));
+  return cvt_f16x2(decode_e4m3(pair), decode_e4m3(pair >> 8));
 }
 
 inline unsigned cvt_e2m1x2(float low, float high) {
-  return mirgen_emulator::E2M1.encode_pair(low, high);
+  return E2M1.encode_pair(low, high);
 }
 
 inline unsigned cvt_f16x2_from_e2m1x2(unsigned pair) {
-  return cvt_f16x2(mirgen_emulator::E2M1.decode(pair), mirgen_emulator::E2M1.decode(pair >> 4));
+  return cvt_f16x2(E2M1.decode(pair), E2M1.decode(pair >> 4));
 }
+
+}  // namespace mirgen_emulator::instructions

@@ -25,6 +25,8 @@ struct Launch {
   void** parameters;
   const Region* arrays;
   Size array_count;
+  // Set for each array that a thread touches before it has waited for the kernel before.
+  bool* touched_early;
 };
 
 // Swizzling XORs the index of a 16-byte piece with that of its 128 bytes of shared memory.
@@ -34,6 +36,7 @@ inline unsigned swizzle(unsigned offset, unsigned span) {
 
 // threads.cpp
 int running_thread();
+bool has_waited();
 void yield_until_phase_ends(const void* barrier, unsigned parity, int line);
 // Once the whole warp has arrived, calls `act` a single time, with every lane's `operands`.
 using WarpAction = void (*)(const void* const* operands);

@@ -83,14 +83,22 @@ inline bool allows(const Region* regions, Size count, uintptr_t address, Size si
   return false;
 }
 
+inline bool allows_array(uintptr_t address, Size size, bool write) {
+  for (Size i = 0; i < launch->array_count; ++i) {
+    if (!allows(launch->arrays + i, 1, address, size, write)) continue;
+    launch->touched_early[i] |= !has_waited();
+    return true;
+  }
+  return false;
+}
+
 inline void check(const void* pointer, Size size, bool write) {
   if (++access_count > MAX_ACCESSES_WITHOUT_WAITING) {
     fail("seems to loop forever (emulated threads take turns only at barriers and shuffles)");
   }
   uintptr_t address = uintptr_t(pointer);
   bool allowed = stack.holds(address, size) || static_shared.holds(address, size) ||
-                 dynamic_shared.holds(address, size) ||
-                 allows(launch->arrays, launch->array_count, address, size, write) ||
+                 dynamic_shared.holds(address, size) || allows_array(address, size, write) ||
                  allows(segments, segment_count, address, size, write) ||
                  region_at(&position, sizeof position, false).holds(address, size);
   if (!allowed && size) refuse(address, size, write);

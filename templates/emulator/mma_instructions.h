@@ -19,6 +19,8 @@ inline float fma_to_odd(float a, float b, float c) {
 
 }  // namespace mirgen_emulator
 
+namespace mirgen_emulator::instructions {
+
 inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned ones) {
   return (bits & mask) | ones;
 }
@@ -28,40 +30,40 @@ inline unsigned select_bits(unsigned mask, unsigned chosen, unsigned other) {
 }
 
 inline unsigned shared_address(const void* pointer) {
-  return mirgen_emulator::shared_offset(pointer);
+  return shared_offset(pointer);
 }
 
 inline void copy_async(void* target, const void* source, bool live) {
-  mirgen_emulator::start_copy(target, source, 16, live ? 16 : 0);
+  start_copy(target, source, 16, live ? 16 : 0);
 }
 
 inline void copy_word_async(void* target, const void* source, int live) {
-  mirgen_emulator::start_copy(target, source, 4, live);
+  start_copy(target, source, 4, live);
 }
 
-inline void commit_copies() { mirgen_emulator::commit_copy_group(); }
+inline void commit_copies() { commit_copy_group(); }
 
 template <int PENDING> void wait_for_copies() {
   static_assert(PENDING >= 0);
-  mirgen_emulator::finish_copy_groups(PENDING);
+  finish_copy_groups(PENDING);
 }
 
 inline void prefetch_to_l2(const void*) {}
 
 inline void sync_team(int id, int threads, int line = __builtin_LINE()) {
-  mirgen_emulator::wait_for_team(id, threads, line);
+  wait_for_team(id, threads, line);
 }
 
 inline void load_matrices(unsigned (&pairs)[4], const void* row) {
-  mirgen_emulator::ldmatrix(pairs, row);
+  ldmatrix(pairs, row);
 }
 
 inline void mma_bf16(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  mirgen_emulator::mma(mirgen_emulator::Element::bf16, sums, a, b0, b1);
+  mma(Element::bf16, sums, a, b0, b1);
 }
 
 inline void mma_f16(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  mirgen_emulator::mma(mirgen_emulator::Element::f16, sums, a, b0, b1);
+  mma(Element::f16, sums, a, b0, b1);
 }
 
 inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
@@ -72,7 +74,7 @@ inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
 
 inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
   const auto half = [&](int shift) {
-    return mirgen_emulator::fma_to_odd(cvt_f32_from_f16(a >> shift), cvt_f32_from_f16(b >> shift),
+    return fma_to_odd(cvt_f32_from_f16(a >> shift), cvt_f32_from_f16(b >> shift),
                                        cvt_f32_from_f16(c >> shift));
   };
   return cvt_f16x2(half(0), half(16));
@@ -107,3 +109,5 @@ inline unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
   }
   return result;
 }
+
+}  // namespace mirgen_emulator::instructions

@@ -20,6 +20,7 @@ extern Position position;  // of the running thread
 void read_parameter(int index, void* value, Size size);
 unsigned char* dynamic_shared_memory();
 unsigned shared_offset(const void* pointer);
+void wait_for_grid_before();
 void wait_for_block(int line);
 void wait_for_cluster(int line);
 void wait_for_team(int id, int count, int line);

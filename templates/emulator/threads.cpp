@@ -35,6 +35,7 @@ struct Exchange {
 struct Thread {
   uint3 index;
   State state;
+  bool has_waited;
   int barrier_line;
   int team;
   const void* mbarrier;
@@ -262,6 +263,7 @@ void run_block(bool backward) {
   memset(teams, 0, sizeof teams);
   for (Thread* thread = threads; thread < threads + thread_count; ++thread) {
     thread->state = State::ready;
+    thread->has_waited = false;
     thread->next = &thread->start;
   }
   int warp_count = (thread_count + WARP_SIZE - 1) / WARP_SIZE;
@@ -315,6 +317,10 @@ void fail(const char* format, ...) {
 void read_parameter(int index, void* value, Size size) {
   memcpy(value, launch->parameters[index], size);
 }
+
+void wait_for_grid_before() { running->has_waited = true; }
+
+bool has_waited() { return running->has_waited; }
 
 void wait_for_block(int line) {
   running->barrier_line = line;

@@ -7,7 +7,6 @@ from support import assert_same, bf16, normal
 
 import mirgen as mg
 from mirgen import ops
-from mirgen.cli.selection import launchers_in
 from mirgen.layers import MoE
 from mirgen.specs.moe import moe, moe_gated
 from mirgen.specs.products import grouped_matmul
@@ -21,15 +20,6 @@ def normalized_in_reverse(x):
     """Reads the rows that the kernel before wrote last."""
     rows = x[tokens - 1 - mg.arange(tokens)]
     return (rows * mg.rsqrt(mg.mean(rows * rows) + 1e-6)).to(mg.bf16)
-
-
-def test_every_stock_kernel_waits_for_the_one_before():
-    variants = [variant for one in launchers_in(None) for variant in one.listed_variants]
-    sources = {kernel.source for variant in variants for kernel in variant.plan.kernels}
-    assert sources
-    for source in sources:
-        assert "  wait_for_earlier_kernel();" in source
-        assert "__restrict__ " not in source.replace("must not be __restrict__", "")
 
 
 @pytest.mark.backends("cupy")

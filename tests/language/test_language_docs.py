@@ -1,5 +1,6 @@
 """The code of the tutorial, the language reference and the worked examples."""
 
+import hashlib
 import re
 import shlex
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from folders import DATA, ROOT
+from folders import ROOT
 from product_support import plan_of
 from spec_texts import load_operators
 
@@ -16,6 +17,7 @@ from mirgen.backends.cuda.nvrtc import compile_cubin
 from mirgen.backends.emulator.device import Emulator
 from mirgen.check.cases import check_variant, variants_to_check
 from mirgen.check.devices import EMULATOR, Gpu
+from mirgen.compiler.cuda.exported import EXPORTED
 from mirgen.compiler.cuda.library import helper_names
 from mirgen.plan.targets import Target
 
@@ -85,16 +87,22 @@ def test_the_products_page_agrees_with_its_references(backend, tmp_path):
     assert check_file(tmp_path / "products.py", backend)
 
 
-def test_a_new_helper_takes_no_name_that_a_users_template_may_have():
-    unprefixed = (DATA / "helper_names.txt").read_text().split()
-    assert {name for name in helper_names() if not name.startswith("Mirgen")} <= set(unprefixed)
+def test_templates_see_the_helpers_that_they_saw_in_every_release():
+    """Another name would break the templates that define it, and one less those that call it."""
+    digest = hashlib.sha256(" ".join(sorted(EXPORTED)).encode()).hexdigest()
+    assert digest.startswith("9eb82807f7f85360")
+    assert helper_names() >= EXPORTED
 
 
 OWN_NAMES = """
 __device__ inline bool elect_one() { return threadIdx.x == 0; }
 __device__ inline unsigned cvt_e4m3x4(const float* values) { return values[0]; }
+typedef unsigned int u32;
+struct Cluster { float value; };
+__device__ inline float to_float(Cluster own) { return own.value; }
+__device__ inline float max(Cluster a, Cluster b) { return max(to_float(a), to_float(b)); }
 {{ signature }} {
-  const float three = 3;
+  const float three = max(Cluster{to_float(from_float<bf16>(3))}, Cluster{u32(1)});
   if (elect_one()) out[0] = evict_first * cvt_e4m3x4(&three) + e4m3::LARGEST;
 }
 """
@@ -126,7 +134,7 @@ def test_promised_helpers_exist():
     rows = text.partition("| Helper | Meaning |")[2].partition("\n\n")[0].splitlines()[2:]
     promised = {name for row in rows for name in re.findall(r"`(\w+)[^`]*`", row.split("|")[1])}
     assert len(promised) > 15
-    assert promised <= helper_names()
+    assert promised <= EXPORTED
 
 
 @pytest.mark.backends("emulator", "cupy")

@@ -52,6 +52,7 @@ CLANG_CHECKS = (
 )
 
 COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+NAMESPACE = re.compile(r"^namespace (mirgen::\w+) {$", re.MULTILINE)
 # Matches once strings are gone, the "C" of `extern "C"` among them.
 ENTRY = re.compile(
     r"\bextern\s+__global__\b[^;{]*?\bvoid\s+(?:__\w+__\s*\([^;{]*?\)\s*)*(\w+)\s*\("
@@ -70,10 +71,11 @@ def load_runtime() -> ctypes.CDLL:
 def load_kernels(source: str, arch: int) -> ctypes.CDLL:
     """A library with a `mirgen_entry_<name>` for each kernel of `source`. Needs the runtime."""
     entries = sorted(set(ENTRY.findall(COMMENT_OR_STRING.sub(" ", source))))
+    namespace = next(iter(NAMESPACE.findall(source)), None)
     files = {
         **_read("*.h"),
         "kernel.cu": source,
-        "library.cpp": _library_template().render(arch=arch, entries=entries),
+        "library.cpp": _library_template().render(arch=arch, entries=entries, namespace=namespace),
     }
     compiler = find_compiler()
     checks = CLANG_CHECKS if compiler.is_clang else GCC_CHECKS

@@ -31,6 +31,7 @@ class _Launch(ctypes.Structure):
         ("parameters", ctypes.c_void_p),
         ("arrays", ctypes.POINTER(_Region)),
         ("array_count", ctypes.c_size_t),
+        ("touched_early", ctypes.POINTER(ctypes.c_bool)),
     )
 
 
@@ -57,15 +58,17 @@ class EmulatedKernel:
         shared_bytes: int,
         parameters: int,
         arrays: Sequence[tuple[int, int, bool]],
-    ) -> None:
+    ) -> list[int]:
         """Run the whole grid, or raise for the first thread that goes wrong.
 
         `parameters` is the address of a `void*[]`, as `cuLaunchKernel` takes it. `arrays` holds
         (first byte, one past the last byte, writable) for all that the kernel may touch; an error
-        names an array by its place there.
+        names an array by its place there. It returns the places of those that a thread touched
+        before its `wait_for_earlier_kernel`, which on a GPU the kernel before may still be using.
         """
         self._check_geometry(grid, block, shared_bytes)
         regions = (_Region * len(arrays))(*(_Region(*array) for array in arrays))
+        touched_early = (ctypes.c_bool * len(arrays))()
         request = _Launch(
             entry=self._function,
             grid=grid,
@@ -74,11 +77,13 @@ class EmulatedKernel:
             parameters=parameters,
             arrays=regions,
             array_count=len(regions),
+            touched_early=touched_early,
         )
         with _runtime_lock:
             error = self._run(ctypes.byref(request))
         if error:
             raise MirgenError(f"{self.entry}: {error.decode(errors='replace')}")
+        return [place for place, is_early in enumerate(touched_early) if is_early]
 
     def _check_geometry(self, grid: Sequence[int], block: Sequence[int], shared_bytes: int) -> None:
         for name, sizes, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):

@@ -7,10 +7,7 @@ from collections.abc import Iterable
 from mirgen.compiler.cuda.text import Namer, size_code, stored_type
 from mirgen.ir.dims import Term, dims_in, term_of
 from mirgen.ir.graph import Buffer
-from mirgen.ir.layouts import (
-    FACTOR,
-    IDS,
-)
+from mirgen.ir.layouts import FACTOR, IDS
 from mirgen.ir.types import DType
 from mirgen.plan.kernels import Field
 

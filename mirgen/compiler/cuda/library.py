@@ -1,7 +1,6 @@
 """The device helpers, of which a kernel holds only those that it calls."""
 
 import re
-from collections.abc import Iterable
 from functools import cache, cached_property, lru_cache
 
 import attrs
@@ -22,6 +21,8 @@ _FILES = (
     "weights",
     "tiles",
 )
+
+_EMULATED = "#else\nusing namespace mirgen_emulator::instructions;\n#endif"
 
 _COMMENT = re.compile(r"//.*")
 _WORD = re.compile(r"[A-Za-z_]\w*")
@@ -69,10 +70,9 @@ def helper_names() -> frozenset[str]:
     return frozenset(helper.name for helper in _helpers())
 
 
-def helpers_for(codes: Iterable[str]) -> str:
-    """The definitions that `codes` need, directly or not, each before its uses."""
-    paragraphs = (paragraph for code in codes for paragraph in code.split("\n\n"))
-    return _definitions_of(frozenset().union(*map(_names_in, paragraphs)))
+def helpers_for(code: str) -> str:
+    """The definitions that `code` needs, directly or not, each before its uses."""
+    return _definitions_of(frozenset().union(*map(_names_in, code.split("\n\n"))))
 
 
 @cache
@@ -103,6 +103,5 @@ def _definitions_of(names: frozenset[str]) -> str:
     used.reverse()
     parts = [text for name, text in _features() if name in wanted]
     if instructions := [helper.text for helper in used if helper.is_instruction]:
-        parts.append("#ifdef __CUDACC__  // The emulator brings its own instructions.")
-        parts += [*instructions, "#endif"]
+        parts += ["#ifdef __CUDACC__", *instructions, _EMULATED]
     return "\n\n".join([*parts, *(helper.text for helper in used if not helper.is_instruction)])

@@ -1,16 +1,19 @@
 """The Jinja environment of mirgen's own templates."""
 
+import hashlib
 from functools import cache, lru_cache
 from typing import Any
 
 import jinja2
 
 from mirgen.compiler.cuda.library import helpers_for
-from mirgen.compiler.cuda.text import comment, wrap
+from mirgen.compiler.cuda.text import comment, identifier
+from mirgen.compiler.cuda.wrapping import wrap
 from mirgen.files import TEMPLATES
+from mirgen.ir.declaration import Declaration
 
-# Where a CUDA template wants the helpers that it calls.
-HELPERS = "\0helpers\0"
+# These stand in a CUDA template for what is known only once the rest has been written.
+_LATER = {name: f"\0{name}\0" for name in ("helpers", "namespace", "body_line", "body_starts")}
 
 
 def new_environment(loader: jinja2.BaseLoader, **options: Any) -> jinja2.Environment:
@@ -46,6 +49,19 @@ def render(template: str, /, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
-def render_cuda(template: str, /, **context: Any) -> str:
-    text = render(template, helpers=HELPERS, **context)
-    return text.replace(HELPERS, helpers_for([text.replace(HELPERS, "")]))
+def render_cuda(
+    template: str, declaration: Declaration, /, needs: int | None = None, **context: Any
+) -> str:
+    """A whole file, from a template that extends file.cu.j2."""
+    doc = declaration.doc.partition("\n\n")[0].splitlines()
+    text = render(template, entry=entry_of(declaration), doc=doc, needs=needs, **_LATER, **context)
+    # Files differ in their constants and helpers, so each needs a namespace of its own to link.
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+    text = text.replace(_LATER["helpers"], helpers_for(text))
+    text = text.replace(_LATER["namespace"], f"mirgen::{identifier(declaration.name)}_{digest}")
+    before, _, body = text.partition(_LATER["body_starts"])
+    return before.replace(_LATER["body_line"], str(before.count("\n") + 1)) + body
+
+
+def entry_of(declaration: Declaration) -> str:
+    return f"{identifier(declaration.name)}_kernel"

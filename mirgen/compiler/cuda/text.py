@@ -26,7 +26,6 @@ _KEYWORDS = """
 CPP_KEYWORDS = frozenset(_KEYWORDS.split())
 _STORED_TYPES = {"f32": "float", "i32": "int", "bool": "u8", "comparison": "u8"}
 _WIDE_TYPES = {"float": "float", "int": "i64", "bool": "bool"}
-_LINE_LENGTH = 100
 
 
 class Namer:
@@ -97,29 +96,3 @@ def size_code(term: Term, names: dict[str, str], enclosed: bool = False) -> str:
         f"{size_code(right, names, symbol != '+')}"
     )
     return f"({code})" if enclosed else code
-
-
-def wrap(line: str, indent: int) -> list[str]:
-    """Breaks a long statement where a reader would."""
-    margin = line[: len(line) - len(line.lstrip())] + "    "
-    lines = []
-    while len(line) + indent > _LINE_LENGTH and not line.lstrip().startswith("//"):
-        cut = _best_break(line, len(margin) + 8, _LINE_LENGTH - indent)
-        if cut is None:
-            break
-        lines.append(line[:cut])
-        line = margin + line[cut + 1 :]
-    return [*lines, line]
-
-
-def _best_break(line: str, first: int, last: int) -> int | None:
-    """The space in range that is least deep in brackets, and then furthest right."""
-    depth, options = 0, []
-    for place, letter in enumerate(line[: last + 1]):
-        depth += (letter in "([") - (letter in ")]")
-        if letter == " " and place >= first:
-            if line[place - 1] in ",=" or line[:place].endswith("++i)"):
-                options.append((-depth, line[place - 1] != "=", place))
-            elif line[place + 1 : place + 3] in ("? ", ": ", "+ ", "* ", "&&"):
-                options.append((-depth - 1, False, place))
-    return max(options)[-1] if options else None

@@ -10,11 +10,7 @@ from mirgen.compiler.lowering.locals import Local, Locals, merge
 from mirgen.compiler.lowering.positions import Coordinate, Position
 from mirgen.ir.dims import Shape, ceil_divide, join, product, term_of
 from mirgen.ir.graph import Buffer
-from mirgen.ir.layouts import (
-    FACTOR,
-    LINEAR,
-    TILED,
-)
+from mirgen.ir.layouts import FACTOR, LINEAR, TILED
 
 _WIDEST_ACCESS = 16
 

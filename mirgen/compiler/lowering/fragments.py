@@ -19,15 +19,13 @@ from mirgen.compiler.cuda.text import comment, literal, stored_type, wide_type
 from mirgen.compiler.lowering import expressions
 from mirgen.compiler.lowering.addressing import Addresses, contiguous_run, guards
 from mirgen.compiler.lowering.emit import TooMuchCodeError
+from mirgen.compiler.lowering.hints import Hints
 from mirgen.compiler.lowering.index import Index, abbreviate
 from mirgen.compiler.lowering.locals import ELEMENT_NUMBER, Formula, Listed, Local, Locals, affine
 from mirgen.compiler.lowering.positions import Coordinate, Position, windows
 from mirgen.ir.dims import Size, static_size, term_of
 from mirgen.ir.graph import Buffer, Node
-from mirgen.ir.layouts import (
-    FACTOR,
-    IDS,
-)
+from mirgen.ir.layouts import FACTOR, IDS
 from mirgen.ir.ops import ELEMENTWISE, UNIFORM, Op
 from mirgen.ir.types import DType, u8
 
@@ -69,7 +67,7 @@ class Lowering:
             Op.DECODE: self._decode,
             Op.ENCODE: self._encode,
         }
-        self._names = names
+        self.hints = Hints(names)
         self._nodes = 0
         self._fragments: dict[Node, Fragments] = {}
         self._packings: dict[tuple[Local, DType], Local] = {}
@@ -84,10 +82,9 @@ class Lowering:
             self._nodes = max(self._nodes, node.number)
             if len(self.locals.all) > _SPARE_LOCALS + _LOCALS_PER_NODE * self._nodes:
                 raise TooMuchCodeError
-            name = self._names.get(node)
-            hint = name or (node.buffer.name if node.op is Op.LOAD else node.op)
+            hint = self.hints.of(node)
             local = self.locals.new(hint, wide_type(node.dtype), width, position.spread)
-            local.named = name is not None
+            local.named = node in self.hints.names
             if node.inputs and not node.location.text.startswith(("@", "def ")):
                 local.comment = comment(node.location.text)
             fragments[position, width] = local
@@ -291,7 +288,7 @@ class Lowering:
     def checked_id(self, ids: Node, position: Position, size: Size) -> Local:
         id = self.fragment(ids, position, 1)
         code = f"checked_id({id}, {self.fields.size(term_of(size))})"
-        row = self.locals.scalar("id", "i64", code, id.spread)
+        row = self.locals.scalar(f"checked_{id.hint}", "i64", code, id.spread)
         row.checked = True
         return row
 

@@ -21,6 +21,7 @@ class Statement:
 
 def store_statement(lowering: Lowering, store: Store, position: Position, width: int) -> Statement:
     buffer, addresses = store.buffer, lowering.addresses
+    lowering.hints.suggest(store.value, f"{buffer.name}_values")
     value = lowering.fragment(store.value, position, width)
     coordinates = position.coordinates(store.value.shape)
     conditions: list[object] = []

@@ -11,8 +11,7 @@ import attrs
 from mirgen.compiler.cuda.code_size import require_compilable
 from mirgen.compiler.cuda.fields import Fields
 from mirgen.compiler.cuda.library import helper_names
-from mirgen.compiler.cuda.rendering import render_cuda
-from mirgen.compiler.cuda.text import identifier
+from mirgen.compiler.cuda.rendering import entry_of, render_cuda
 from mirgen.compiler.fusion import Job, jobs_of, products_in, same_rows
 from mirgen.compiler.products.choosing import choose_products
 from mirgen.compiler.products.family import Rule
@@ -186,12 +185,12 @@ class _Writer:
         declared = fields.declared(buffer.name for buffer in program.buffers)
         # Tensor maps lead, for their alignment.
         declared.sort(key=lambda item: item[0].kind != "map")
-        entry, grid = f"{identifier(declaration.name)}_kernel", self._blocks()
+        grid = self._blocks()
         source = render_cuda(
             tiling.template,
+            declaration,
+            needs=tiling.capability,
             label=program.label if declaration is program.declaration else declaration.name,
-            doc=declaration.doc.partition("\n\n")[0].splitlines(),
-            entry=entry,
             schedule=tiling,
             grid=spell(grid),
             shared_bytes=tiling.shared_bytes(problem),
@@ -210,7 +209,7 @@ class _Writer:
         )
         return Kernel(
             source,
-            entry,
+            entry_of(declaration),
             grid,
             (tiling.threads, 1),
             tiling.shared_bytes(problem),

@@ -7,8 +7,8 @@ import attrs
 from mirgen.compiler.cuda.code_size import require_compilable
 from mirgen.compiler.cuda.fields import Fields
 from mirgen.compiler.cuda.library import helper_names
-from mirgen.compiler.cuda.rendering import render_cuda
-from mirgen.compiler.cuda.text import Namer, identifier
+from mirgen.compiler.cuda.rendering import entry_of, render_cuda
+from mirgen.compiler.cuda.text import Namer
 from mirgen.compiler.lowering.emit import TooMuchCodeError
 from mirgen.compiler.rows.schedule import RowSchedule, choose_rows
 from mirgen.compiler.rows.sections import Section, SectionWriter, padding_section
@@ -71,15 +71,14 @@ def write_row_kernel(
     # The last section takes whatever blocks are left.
     counts = [fields.size(section.blocks) for section in list(sections.values())[:-1]]
     declared = fields.declared(buffer.name for buffer in program.buffers)
-    entry = f"{identifier(launch.declaration.name)}_kernel"
+    entry = entry_of(launch.declaration)
     shared_bytes = max(section.shared_bytes for section in sections.values())
     source = render_cuda(
         "row.cu.j2",
+        launch.declaration,
         label=program.label
         if launch.declaration is program.declaration
         else launch.declaration.name,
-        doc=launch.declaration.doc.partition("\n\n")[0].splitlines(),
-        entry=entry,
         schedule=schedule,
         grid=spell(grid),
         shared_bytes=shared_bytes,

@@ -18,19 +18,9 @@ from mirgen.compiler.lowering.stores import store_statement
 from mirgen.compiler.rows.cooperation import Cooperation, guarded
 from mirgen.compiler.rows.schedule import RowSchedule, store_length
 from mirgen.compiler.rows.threads import Sweep, Threads
-from mirgen.ir.dims import (
-    Extent,
-    Term,
-    ceil_divide,
-    join,
-    product,
-    run_time_axes,
-    static_size,
-)
+from mirgen.ir.dims import Extent, Term, ceil_divide, join, product, run_time_axes, static_size
 from mirgen.ir.graph import Buffer, Node, Store, reachable
-from mirgen.ir.layouts import (
-    TILED,
-)
+from mirgen.ir.layouts import TILED
 
 # Loads issued before any arithmetic may fill this many registers.
 _EARLY_WORDS = 48
