@@ -1,6 +1,6 @@
-"""What a suite declares: tables of cases, each with its contenders and targets."""
+"""What a suite declares: tables of cases, each with its contenders."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -29,28 +29,12 @@ class Contender:
 
 
 @attrs.frozen
-class Target:
-    """`column` has at least `ratio` times the speed of `rival`: a column, FLOOR or microseconds."""
-
-    rival: str | float
-    ratio: float = 1.0
-    column: str = "mirgen"
-
-    def achieved(self, times: Mapping[str, float]) -> float | None:
-        rival = times.get(self.rival) if isinstance(self.rival, str) else self.rival
-        return rival / times[self.column] if rival and self.column in times else None
-
-
-@attrs.frozen
 class Mean:
-    """In geometric mean over some cases, mirgen has at least `ratio` times the speed of a level."""
+    """Cases over which the report gives the geometric mean of mirgen's speed against the rival."""
 
-    ratio: float
-    # By case, the level's speed as a multiple of that of the table's rival.
-    levels: Mapping[str, float]
-    # For the report: words that follow the number of cases, and the level if it is not the rival.
+    cases: list[str]
+    # Words that follow the number of cases.
     scope: str = ""
-    against: str = ""
 
 
 @attrs.frozen
@@ -62,12 +46,10 @@ class Case:
     # The bytes that one call cannot avoid moving.
     traffic: int
     flops: int = 0
-    targets: Sequence[Target] = ()
 
 
-def mean_over(cases: Sequence[Case], ratio: float, scope: str = "") -> Mean:
-    """Against the table's rival itself."""
-    return Mean(ratio, {case.name: 1 for case in cases}, scope)
+def mean_over(cases: Sequence[Case], scope: str = "") -> Mean:
+    return Mean([case.name for case in cases], scope)
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ _LONGEST_REASON = 160
 
 
 def describe(error: Exception) -> str:
-    """One short line that fits in a cell."""
-    message = " ".join(str(error).replace("|", "/").split())[:_LONGEST_REASON]
+    """One short line."""
+    message = " ".join(str(error).split())[:_LONGEST_REASON]
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {message}"

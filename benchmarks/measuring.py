@@ -24,9 +24,7 @@ def measure_table(
 
 def measure_case(case: Case, limits: Limits, failed: Mapping[int, str]) -> Row:
     """`failed` gives the reason for each contender, by position, that is not to be run."""
-    row = Row(
-        case.name, {FLOOR: limits.floor(case.traffic, case.flops)}, targets=list(case.targets)
-    )
+    row = Row(case.name, {FLOOR: limits.floor(case.traffic, case.flops)})
     turns = turns_for(case.traffic)
     operands = cache(case.make_operands)
     for position, contender in enumerate(case.contenders):

@@ -1,9 +1,9 @@
-"""Results as Markdown, with a verdict on each target."""
+"""Results as Markdown."""
 
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
 
-from benchmarks.cases import FLOOR, Mean, Target
+from benchmarks.cases import FLOOR, Mean
 from benchmarks.results import HOST, Heading, Results, Row
 
 
@@ -34,23 +34,22 @@ def table_lines(table: Heading, rows: Iterable[Row]) -> Iterator[str]:
     is_host = table.columns == [HOST]
     columns = ["Time"] if is_host else [*table.columns, f"Speed / {table.rival}", "Of limit"]
     yield f"\n### {table.title} (µs)\n"
-    yield _line(["Case", *columns, "Targets"])
-    yield "|" + "-|" * (len(columns) + 2)
+    yield _line(["Case", *columns])
+    yield "|" + "-|" * (len(columns) + 1)
     seen: dict[str, Row] = {}
     for row in rows:
         seen[row.name] = row
         cells = [_number(row.times.get(column)) for column in table.columns]
-        if is_host:
-            notes = [_judge_host(target, row, seen) for target in row.targets]
-        else:
-            ratio, share = (Target(rival).achieved(row.times) for rival in (table.rival, FLOOR))
-            cells += [_number(ratio), f"{share:.0%}" if share else "-"]
-            notes = [_judge(target, row, table.rival) for target in row.targets]
-        notes += [f"FAILED {label}: {reason}" for label, reason in row.failures.items()]
-        yield _line([row.name, *cells, "; ".join(filter(None, notes))])
+        if not is_host:
+            share = _speed(row, FLOOR)
+            cells += [_number(_speed(row, table.rival)), f"{share:.0%}" if share else "-"]
+        yield _line([row.name, *cells])
     for mean in table.means:
-        if line := _judge_mean(mean, seen, table.rival):
+        if line := _mean_line(mean, seen, table.rival):
             yield f"\n{line}"
+    for row in seen.values():
+        for label, reason in row.failures.items():
+            yield f"\nFAILED {row.name}, {label}: {reason}"
 
 
 def _line(cells: Iterable[str]) -> str:
@@ -63,51 +62,17 @@ def _number(value: float | None) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
-def _verdict(met: bool) -> str:
-    return "ok" if met else "**missed**"
+def _speed(row: Row, rival: str) -> float | None:
+    """mirgen's speed as a multiple of the rival's, if both were measured."""
+    ours, theirs = row.times.get("mirgen"), row.times.get(rival)
+    return theirs / ours if ours and theirs else None
 
 
-def _judge(target: Target, row: Row, table_rival: str) -> str | None:
-    achieved = target.achieved(row.times)
-    if achieved is None:
+def _mean_line(mean: Mean, rows: Mapping[str, Row], rival: str) -> str | None:
+    speeds = [speed for name in mean.cases if name in rows and (speed := _speed(rows[name], rival))]
+    if not speeds:
         return None
-    if target.rival == FLOOR:
-        goal = f"{target.ratio:.0%}"
-    elif not isinstance(target.rival, str):
-        goal = f"{target.rival:g} µs"
-    elif (target.column, target.rival) == ("mirgen", table_rival):
-        goal = f"{target.ratio:.3g}x"
-    else:
-        goal = f"{target.column} {target.ratio:.3g}x {target.rival}"
-    return f"{goal} {_verdict(achieved >= target.ratio)}"
-
-
-def _judge_host(target: Target, row: Row, rows: Mapping[str, Row]) -> str | None:
-    """Here a rival is another row, and times are compared rather than speeds."""
-    times = {name: one.times[HOST] for name, one in rows.items() if one.times}
-    achieved = target.achieved(times | row.times)
-    if achieved is None:
-        return None
-    if isinstance(target.rival, str):
-        rival = target.rival.rpartition(": ")[2]
-        goal = f"{1 / achieved:.2f}x {rival}'s time, at most {1 / target.ratio:.3g}x"
-    else:
-        goal = f"under {target.rival / 1000:g} ms"
-    return f"{goal} {_verdict(achieved >= target.ratio)}"
-
-
-def _judge_mean(mean: Mean, rows: Mapping[str, Row], rival: str) -> str | None:
-    ratios = [
-        ratio / level
-        for name, level in mean.levels.items()
-        if name in rows and (ratio := Target(rival).achieved(rows[name].times))
-    ]
-    if not ratios:
-        return None
-    value = statistics.geometric_mean(ratios)
-    whole = len(ratios) == len(mean.levels)
-    verdict = _verdict(value >= mean.ratio) if whole else f"needs all {len(mean.levels)}"
+    count = f"{len(speeds)}" + (f" of {len(mean.cases)}" if len(speeds) < len(mean.cases) else "")
     return (
-        f"Geometric mean of {len(ratios)}{mean.scope}: {value:.2f}x {mean.against or rival} "
-        f"({mean.ratio:g}x {verdict})"
+        f"Geometric mean of {count}{mean.scope}: {statistics.geometric_mean(speeds):.2f}x {rival}"
     )

@@ -1,4 +1,4 @@
-"""What a run measured, and what it is held to. As JSON, it is all that a report needs."""
+"""What a run measured. As JSON, it is all that a report needs."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from benchmarks.cases import Contender, Mean, Target
+from benchmarks.cases import Contender, Mean
 
 # The one column of the table of host times.
 HOST = "host"
@@ -19,7 +19,6 @@ class Row:
     times: dict[str, float] = attrs.field(factory=dict)
     formulations: dict[str, float] = attrs.field(factory=dict)
     failures: dict[str, str] = attrs.field(factory=dict)
-    targets: list[Target] = attrs.field(factory=list)
     # The title of its table.
     table: str = ""
 
@@ -61,10 +60,15 @@ class Results:
 
 def load(path: Path) -> Results:
     saved = json.loads(path.read_text(encoding="utf-8"))
-    tables = [Heading(**_with_objects(one, "means", Mean)) for one in saved.get("tables", [])]
-    rows = [Row(**_with_objects(one, "targets", Target)) for one in saved["rows"]]
+    tables = [
+        Heading(**one | {"means": _means(one.get("means", []))}) for one in saved.get("tables", [])
+    ]
+    # Earlier releases saved more fields.
+    known = attrs.fields_dict(Row).keys()
+    rows = [Row(**{name: one[name] for name in known & one.keys()}) for one in saved["rows"]]
     return Results(saved["card"], saved["versions"], saved.get("limits", {}), tables, rows)
 
 
-def _with_objects(fields: dict[str, Any], name: str, kind: type) -> dict[str, Any]:
-    return fields | {name: [kind(**one) for one in fields.get(name, [])]}
+def _means(saved: list[dict[str, Any]]) -> list[Mean]:
+    # Earlier releases saved the cases as the keys of "levels".
+    return [Mean(list(one.get("cases") or one["levels"]), one["scope"]) for one in saved]

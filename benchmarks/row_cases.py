@@ -8,7 +8,7 @@ import attrs
 import torch
 
 import mirgen as mg
-from benchmarks.cases import Case, Contender, Target, Trial
+from benchmarks.cases import Case, Contender, Trial
 from benchmarks.checking import PEER_TOLERANCE, require_close, sample_rows, values
 from benchmarks.peers import formats, installed
 from benchmarks.peers.compiling import compiled
@@ -38,7 +38,7 @@ class RowOperator:
     # Arguments too large to copy to the CPU, each with the name of the ids that read it.
     gathered: Mapping[str, str] = attrs.field(factory=dict)
 
-    def case(self, name: str, traffic: int, targets: Sequence[Target]) -> Case:
+    def case(self, name: str, traffic: int) -> Case:
         contenders = [
             Contender("mirgen", lambda turns: turns.trial(self.ours, self.tolerance), is_peer=False)
         ]
@@ -51,7 +51,7 @@ class RowOperator:
             ]
         else:
             contenders.append(Contender(COMPILED, partial(self._compiled, None)))
-        return Case(name, partial(_Turns, self), contenders, traffic, targets=targets)
+        return Case(name, partial(_Turns, self), contenders, traffic)
 
     def _compiled(self, library: Callable[[], formats.Quantizers] | None, turns: "_Turns") -> Trial:
         formula = compiled(self.formula)

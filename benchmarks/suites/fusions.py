@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import mirgen as mg
-from benchmarks.cases import FLOOR, Case, Table, Target, mean_over
+from benchmarks.cases import Case, Table, mean_over
 from benchmarks.inputs import GLOBAL_SCALE, integers, normal, permutation, scalar, stored_bytes
 from benchmarks.peers import row_formulas
 from benchmarks.row_cases import COMPILED, Arguments, RowOperator
@@ -17,9 +17,6 @@ TOKENS = 16_384
 
 # By path, since examples/ is not a package.
 _EXAMPLES = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fusions.py"))
-
-_EXAMPLE_TARGETS = (Target(COMPILED),)
-_STOCK_TARGETS = (*_EXAMPLE_TARGETS, Target(FLOOR, 0.7))
 
 
 def tables() -> list[Table]:
@@ -33,7 +30,7 @@ def tables() -> list[Table]:
         ada_layer_norm_nvfp4(batch=16, tokens=1024, hidden=3072),
         soft_capped_softmax(256, vocabulary=151_936),
     ]
-    return [Table("Fusions", cases, COMPILED, [mean_over(cases, 1.5)])]
+    return [Table("Fusions", cases, COMPILED, [mean_over(cases)])]
 
 
 def add_rms_norm_quantize(tokens: int, hidden: int) -> Case:
@@ -51,7 +48,7 @@ def add_rms_norm_quantize(tokens: int, hidden: int) -> Case:
         mutated={"residual": None},
     )
     traffic = 3 * stored_bytes(tokens * hidden) + stored_bytes(tokens * hidden, mg.nvfp4)
-    return operator.case(f"add_rms_norm_quantize nvfp4 {tokens}x{hidden}", traffic, _STOCK_TARGETS)
+    return operator.case(f"add_rms_norm_quantize nvfp4 {tokens}x{hidden}", traffic)
 
 
 def gated_quantize(tokens: int, hidden: int) -> Case:
@@ -62,7 +59,7 @@ def gated_quantize(tokens: int, hidden: int) -> Case:
         quantizes=True,
     )
     traffic = 2 * stored_bytes(tokens * hidden) + stored_bytes(tokens * hidden, mg.nvfp4)
-    return operator.case(f"gated_quantize nvfp4 {tokens}x{hidden}", traffic, _STOCK_TARGETS)
+    return operator.case(f"gated_quantize nvfp4 {tokens}x{hidden}", traffic)
 
 
 def qk_norm_rope_cache(tokens: int, heads: int, kv_heads: int, head_dim: int) -> Case:
@@ -94,7 +91,7 @@ def qk_norm_rope_cache(tokens: int, heads: int, kv_heads: int, head_dim: int) ->
     # q comes and goes in bf16, k and v come in bf16 and go in FP8, and the angles are f32.
     traffic = tokens * head_dim * (4 * heads + 2 * 3 * kv_heads + 4)
     name = f"qk_norm_rope_cache {tokens}x({heads}+{kv_heads})x{head_dim}"
-    return operator.case(name, traffic, _STOCK_TARGETS)
+    return operator.case(name, traffic)
 
 
 def gated_rms_norm_fp8(tokens: int, heads: int, head_dim: int) -> Case:
@@ -107,7 +104,7 @@ def gated_rms_norm_fp8(tokens: int, heads: int, head_dim: int) -> Case:
         tolerance=0.005,
     )
     traffic = 2 * stored_bytes(count) + stored_bytes(count, mg.fp8_group128)
-    return operator.case(f"gated_rms_norm_fp8 {tokens}x{heads}x{head_dim}", traffic, _STOCK_TARGETS)
+    return operator.case(f"gated_rms_norm_fp8 {tokens}x{heads}x{head_dim}", traffic)
 
 
 def hadamard_mxfp4(tokens: int, hidden: int, block: int) -> Case:
@@ -124,7 +121,7 @@ def hadamard_mxfp4(tokens: int, hidden: int, block: int) -> Case:
         quantizes=True,
     )
     traffic = stored_bytes(tokens * hidden) + stored_bytes(tokens * hidden, mg.mxfp4)
-    return operator.case(f"hadamard_mxfp4 by {block} {tokens}x{hidden}", traffic, _EXAMPLE_TARGETS)
+    return operator.case(f"hadamard_mxfp4 by {block} {tokens}x{hidden}", traffic)
 
 
 def combine_add_rms_norm(tokens: int, top_k: int, hidden: int) -> Case:
@@ -144,9 +141,7 @@ def combine_add_rms_norm(tokens: int, top_k: int, hidden: int) -> Case:
         mutated={"residual": None},
     )
     traffic = (top_k + 4) * stored_bytes(tokens * hidden)
-    return operator.case(
-        f"combine_add_rms_norm {tokens}x{top_k}x{hidden}", traffic, _EXAMPLE_TARGETS
-    )
+    return operator.case(f"combine_add_rms_norm {tokens}x{top_k}x{hidden}", traffic)
 
 
 def ada_layer_norm_nvfp4(batch: int, tokens: int, hidden: int) -> Case:
@@ -164,9 +159,7 @@ def ada_layer_norm_nvfp4(batch: int, tokens: int, hidden: int) -> Case:
     )
     count = batch * tokens * hidden
     traffic = stored_bytes(count) + stored_bytes(count, mg.nvfp4)
-    return operator.case(
-        f"ada_layer_norm_nvfp4 {batch}x{tokens}x{hidden}", traffic, _EXAMPLE_TARGETS
-    )
+    return operator.case(f"ada_layer_norm_nvfp4 {batch}x{tokens}x{hidden}", traffic)
 
 
 def soft_capped_softmax(rows: int, vocabulary: int) -> Case:
@@ -178,4 +171,4 @@ def soft_capped_softmax(rows: int, vocabulary: int) -> Case:
         tolerance=0.005,
     )
     traffic = rows * vocabulary * (2 + 4)
-    return operator.case(f"soft_capped_softmax {rows}x{vocabulary}", traffic, _EXAMPLE_TARGETS)
+    return operator.case(f"soft_capped_softmax {rows}x{vocabulary}", traffic)

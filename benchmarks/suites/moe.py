@@ -8,7 +8,7 @@ import attrs
 import torch
 
 import mirgen as mg
-from benchmarks.cases import Case, Contender, Mean, Table, Target, Trial, mean_over
+from benchmarks.cases import Case, Contender, Table, Trial, mean_over
 from benchmarks.checking import LAYER_TOLERANCE, PEER_TOLERANCE, require_close, sample_rows, values
 from benchmarks.inputs import in_bf16, normal, stored_bytes, weights
 from benchmarks.peers import moe_formulas
@@ -19,8 +19,7 @@ from mirgen import ops
 from mirgen.layers import MoE, SwiGLU
 
 HUMMING, PIPELINE = "Humming", "grouped_mm"
-# By token count, how much faster than the compiled pipeline vLLM's Triton kernels are in bf16.
-_BF16_TARGETS = {1: 2.0, 16: 1.6, 256: 1.5, 4096: 1.25}
+_TOKEN_COUNTS = (1, 16, 256, 4096)
 _SAMPLED_TOKENS = 5
 
 
@@ -44,24 +43,15 @@ def tables() -> list[Table]:
         return [
             layer(model, format, tokens, skewed)
             for skewed in (False, True)
-            for tokens in _BF16_TARGETS
+            for tokens in _TOKEN_COUNTS
         ]
 
     quantized = cases(QWEN3, mg.nvfp4) + cases(GPT_OSS, mg.mxfp4)
     plain = cases(QWEN3, None)
-    uniform = [case for case in plain if "uniform" in case.name]
-    against_vllm = [_against_vllm(uniform, " with uniform routing"), _against_vllm(plain, "")]
     return [
-        Table("MoE layers in bf16", plain, PIPELINE, against_vllm),
-        Table("MoE layers with FP4 weights", quantized, HUMMING, [mean_over(quantized, 1.35)]),
+        Table("MoE layers in bf16", plain, PIPELINE, [mean_over(plain)]),
+        Table("MoE layers with FP4 weights", quantized, HUMMING, [mean_over(quantized)]),
     ]
-
-
-def _against_vllm(cases: list[Case], scope: str) -> Mean:
-    """vLLM is not run. Each case's own target stands for it."""
-    levels = {case.name: case.targets[0].ratio for case in cases}
-    factors = ", ".join(f"{factor:g}" for factor in _BF16_TARGETS.values())
-    return Mean(1.15, levels, scope, f"vLLM's level, taken as {factors} times {PIPELINE}'s speed")
 
 
 def layer(model: Model, format: mg.Format | None, tokens: int, skewed: bool) -> Case:
@@ -81,7 +71,6 @@ def layer(model: Model, format: mg.Format | None, tokens: int, skewed: bool) -> 
         traffic=stored_bytes(load.live_experts * per_expert, format)
         + 2 * stored_bytes(tokens * model.hidden),
         flops=2 * load.rows * per_expert,
-        targets=[Target(HUMMING, 1 / 1.05) if format else Target(PIPELINE, _BF16_TARGETS[tokens])],
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import mirgen as mg
-from benchmarks.cases import Case, Contender, Table, Target, Trial, mean_over
+from benchmarks.cases import Case, Contender, Table, Trial, mean_over
 from benchmarks.checking import (
     PEER_TOLERANCE,
     PRODUCT_TOLERANCE,
@@ -24,7 +24,6 @@ from mirgen import ops
 TOKEN_COUNTS = (1, 16, 256, 4096)
 HUMMING, AS_STORED, BF16, TWO_CALLS = "Humming", "as stored", "torch bf16", "two calls"
 
-_TARGETS = (Target(HUMMING), Target("mirgen", 1 / 1.5, column=AS_STORED))
 _SAMPLED_ROWS = 23
 # N and K of Llama 3 8B's down and output projections, and of Llama 3.2 1B's down projection.
 _NARROW_SHAPES = ((4096, 14336), (4096, 4096), (2048, 8192))
@@ -42,7 +41,7 @@ def tables() -> list[Table]:
     singles += [grouped("qwen3", load, 1536, 2048, format) for format in formats for load in qwen]
     singles += [grouped("gpt-oss", load, 5760, 2880, mg.mxfp4) for load in gpt_oss]
     short = [case for case in singles if not case.name.endswith(f"T={TOKEN_COUNTS[-1]}")]
-    means = [mean_over(short, 1.25, " at 1 to 256 tokens"), mean_over(singles, 1)]
+    means = [mean_over(short, " at 1 to 256 tokens"), mean_over(singles)]
     narrow = [
         dense(tokens, n, k, mg.nvfp4, f"{n}x{k}")
         for n, k in _NARROW_SHAPES
@@ -73,7 +72,6 @@ def dense(tokens: int, n: int, k: int, format: mg.Format, name: str = "dense") -
         _contenders(Dense, [*settings_to_try(tokens, n, k, "dense")]),
         traffic=stored_bytes(n * k, format) + stored_bytes(tokens * (n + k)),
         flops=2 * tokens * n * k,
-        targets=_TARGETS,
     )
 
 
@@ -85,7 +83,6 @@ def grouped(model: str, load: Load, n: int, k: int, format: mg.Format) -> Case:
         _contenders(Grouped, settings),
         traffic=stored_bytes(load.live_experts * n * k, format) + stored_bytes(load.rows * (n + k)),
         flops=2 * load.rows * n * k,
-        targets=_TARGETS,
     )
 
 
@@ -101,7 +98,6 @@ def paired(model: str, load: Load, n: int, k: int) -> Case:
         [*ours, Contender(BF16, Paired.bf16)],
         traffic=2 * (stored_bytes(quantized, mg.nvfp4) + stored_bytes(load.rows * n)),
         flops=2 * 2 * load.rows * n * k,
-        targets=[Target(TWO_CALLS), *([Target(BF16, 1.5)] if load.tokens <= 16 else [])],
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import mirgen as mg
-from benchmarks.cases import FLOOR, Case, Table, Target
+from benchmarks.cases import Case, Table
 from benchmarks.inputs import GLOBAL_SCALE, integers, normal, scalar, stored_bytes
 from benchmarks.peers import row_formulas
 from benchmarks.row_cases import COMPILED, Arguments, RowOperator
@@ -17,8 +17,6 @@ MANY_ROWS = 16_384
 SHAPES = ((MANY_ROWS, 4096), (MANY_ROWS, 7168), (128, 4096), (1, 4096))
 VOCABULARY = 151_936
 
-_LEVEL = Target(COMPILED, 0.97)
-
 
 def tables() -> list[Table]:
     by_operator = zip(*(cases(rows, hidden) for rows, hidden in SHAPES), strict=True)
@@ -26,21 +24,16 @@ def tables() -> list[Table]:
 
 
 def cases(rows: int, hidden: int) -> Iterator[Case]:
-    def case(name: str, operator: RowOperator, format: mg.Format, *targets: Target) -> Case:
+    def case(name: str, operator: RowOperator, format: mg.Format) -> Case:
         traffic = stored_bytes(rows * hidden) + stored_bytes(rows * hidden, format)
-        if rows != MANY_ROWS:
-            targets = (Target(2.3),) if (name, rows) == ("rms_norm_nvfp4", 1) else ()
-        return operator.case(f"{name} {rows}x{hidden}", traffic, targets)
+        return operator.case(f"{name} {rows}x{hidden}", traffic)
 
-    norm = _rms_norm_nvfp4(rows, hidden)
-    shares = Target(FLOOR, 0.7), Target(FLOOR, 0.8)
-    yield case("rms_norm_nvfp4", norm, mg.nvfp4, *shares, Target(COMPILED, 2.8))
+    yield case("rms_norm_nvfp4", _rms_norm_nvfp4(rows, hidden), mg.nvfp4)
     for format in (mg.nvfp4, mg.mxfp4, mg.mxfp8):
-        target = _LEVEL if format is mg.mxfp8 else Target(FLOOR, 0.9)
-        yield case(f"quantize {format}", _quantize(rows, hidden, format), format, target)
+        yield case(f"quantize {format}", _quantize(rows, hidden, format), format)
     for format in (mg.nvfp4, mg.mxfp8):
-        yield case(f"dequantize {format}", _dequantize(rows, hidden, format), format, _LEVEL)
-    yield case("embedding mxfp8", _embedding(rows, hidden), mg.mxfp8, _LEVEL)
+        yield case(f"dequantize {format}", _dequantize(rows, hidden, format), format)
+    yield case("embedding mxfp8", _embedding(rows, hidden), mg.mxfp8)
 
 
 def _global_scale(format: mg.Format) -> Arguments:

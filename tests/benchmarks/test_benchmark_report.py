@@ -1,5 +1,6 @@
 """The benchmark's report, page and chart, from made-up figures."""
 
+import json
 import subprocess
 import sys
 
@@ -11,25 +12,18 @@ BEFORE, AFTER = "# Speed\n\n## Method\n\nMedians.\n\n", "\n## Losses\n\nSome \\1
 SAVE = """
 import sys
 from pathlib import Path
-from benchmarks.cases import Mean, Target
+from benchmarks.cases import Mean
 from benchmarks.results import HOST, Heading, Results, Row
 
 def product(tokens, ours, theirs):
     times = {"floor": 5, "mirgen": ours, "Humming": theirs}
-    targets = [Target("Humming"), Target("floor", 0.5)]
-    return Row(f"dense nvfp4 T={tokens}", times, targets=targets, table="Products")
+    return Row(f"dense nvfp4 T={tokens}", times, table="Products")
 
 names = ["dense nvfp4 T=1", "dense nvfp4 T=16", "dense nvfp4 T=256"]
-means = [
-    Mean(1.25, dict.fromkeys(names[:2], 1), " at few tokens"),
-    Mean(1.15, dict(zip(names, [2, 1.125])), against="a level"),
-    Mean(1, dict.fromkeys(names, 1)),
-]
-launch = [Target("launch: torch.add", 1 / 1.3, HOST), Target(50_000, column=HOST)]
+means = [Mean(names[:2], " at few tokens"), Mean(names)]
 rows = [product(1, 10, 25), product(16, 20, 18)] + [
     Row("launch: torch.add", {HOST: 10}, table="Host"),
-    Row("launch: quick", {HOST: 12}, targets=launch, table="Host"),
-    Row("launch: slow", {HOST: 14}, targets=launch[:1], table="Host"),
+    Row("launch: quick", {HOST: 12}, table="Host"),
 ]
 tables = [Heading("Products", ["mirgen", "Humming"], "Humming", means), Heading("Host", [HOST])]
 limits = {"bytes_per_microsecond": 4e6, "flops_per_microsecond": 8e8}
@@ -45,24 +39,21 @@ Limits: copy 4.00 TB/s, bf16 800 TFLOP/s.
 
 ### Products (µs)
 
-| Case | mirgen | Humming | Speed / Humming | Of limit | Targets |
-|-|-|-|-|-|-|
-| dense nvfp4 T=1 | 10.0 | 25.0 | 2.50 | 50% | 1x ok; 50% ok |
-| dense nvfp4 T=16 | 20.0 | 18.0 | 0.90 | 25% | 1x **missed**; 50% **missed** |
+| Case | mirgen | Humming | Speed / Humming | Of limit |
+|-|-|-|-|-|
+| dense nvfp4 T=1 | 10.0 | 25.0 | 2.50 | 50% |
+| dense nvfp4 T=16 | 20.0 | 18.0 | 0.90 | 25% |
 
-Geometric mean of 2 at few tokens: 1.50x Humming (1.25x ok)
+Geometric mean of 2 at few tokens: 1.50x Humming
 
-Geometric mean of 2: 1.00x a level (1.15x **missed**)
-
-Geometric mean of 2: 1.50x Humming (1x needs all 3)
+Geometric mean of 2 of 3: 1.50x Humming
 
 ### Host (µs)
 
-| Case | Time | Targets |
-|-|-|-|
-| launch: torch.add | 10.0 |  |
-| launch: quick | 12.0 | 1.20x torch.add's time, at most 1.3x ok; under 50 ms ok |
-| launch: slow | 14.0 | 1.40x torch.add's time, at most 1.3x **missed** |
+| Case | Time |
+|-|-|
+| launch: torch.add | 10.0 |
+| launch: quick | 12.0 |
 """
 
 
@@ -101,6 +92,33 @@ def test_a_new_folder_gets_a_page_and_a_chart(saved, tmp_path):
     chart = (tmp_path / "new/performance.svg").read_text("utf-8")
     for label in ("Made-up card", "Linear, NVFP4", "Humming", "limit"):
         assert label in chart
+
+
+def test_a_failure_is_named_under_its_table(saved):
+    results = json.loads(saved.read_text())
+    results["rows"][-1] |= {"times": {}, "failures": {"host": "no result"}}
+    saved.write_text(json.dumps(results))
+    run = benchmarks("--from", saved)
+    assert run.returncode == 1
+    assert run.stdout.endswith("| launch: quick | - |\n\nFAILED launch: quick, host: no result\n")
+
+
+def test_a_run_that_an_earlier_release_saved_gives_the_same_report(saved):
+    expected = benchmarks("--from", saved).stdout
+    results = json.loads(saved.read_text())
+    for row in results["rows"]:
+        row["targets"] = [{"rival": "Humming", "ratio": 1, "column": "mirgen"}]
+    for mean in results["tables"][0]["means"]:
+        mean |= {"ratio": 1, "levels": dict.fromkeys(mean.pop("cases"), 1), "against": ""}
+    saved.write_text(json.dumps(results))
+    assert "Geometric mean" in expected
+    assert benchmarks("--from", saved).stdout == expected
+
+
+def test_the_manual_shows_the_run_that_is_saved_beside_it():
+    report = benchmarks("--from", ROOT / "docs/performance.json").stdout
+    tables = report[report.index("\n### ") :]
+    assert tables in (ROOT / "docs/performance.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"card": "", "versions": {}, "rows": []}'])
