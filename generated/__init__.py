@@ -783,28 +783,36 @@ def route(
     )
 
 
-_launch_moe_dispatch = _package.launcher("moe_dispatch", MoeDispatchResult)
-_launch_add_rms_norm_quantize = _package.launcher("add_rms_norm_quantize")
-_launch_gated_quantize = _package.launcher("gated_quantize")
-_launch_qk_norm_rope_cache = _package.launcher("qk_norm_rope_cache")
-_launch_gated_rms_norm_fp8 = _package.launcher("gated_rms_norm_fp8")
-_launch_embedding = _package.launcher("embedding")
-_launch_select_expert = _package.launcher("select_expert", SelectExpertResult)
-_launch_scale_selected = _package.launcher("scale_selected")
-_launch_moe_gated = _package.launcher("moe_gated")
-_launch_moe_project = _package.launcher("moe_project")
-_launch_moe_combine = _package.launcher("moe_combine")
-_launch_moe = _package.launcher("moe")
-_launch_rms_inverse = _package.launcher("rms_inverse")
-_launch_rms_norm_nvfp4 = _package.launcher("rms_norm_nvfp4")
-_launch_pack_fp4 = _package.launcher("pack_fp4", PackFp4Result)
-_launch_linear = _package.launcher("linear")
-_launch_grouped_matmul = _package.launcher("grouped_matmul")
+_launch_moe_dispatch = _package.launcher("moe_dispatch", MoeDispatchResult, function=moe_dispatch)
+_launch_add_rms_norm_quantize = _package.launcher(
+    "add_rms_norm_quantize",
+    function=add_rms_norm_quantize,
+)
+_launch_gated_quantize = _package.launcher("gated_quantize", function=gated_quantize)
+_launch_qk_norm_rope_cache = _package.launcher("qk_norm_rope_cache", function=qk_norm_rope_cache)
+_launch_gated_rms_norm_fp8 = _package.launcher("gated_rms_norm_fp8", function=gated_rms_norm_fp8)
+_launch_embedding = _package.launcher("embedding", function=embedding)
+_launch_select_expert = _package.launcher(
+    "select_expert",
+    SelectExpertResult,
+    function=select_expert,
+)
+_launch_scale_selected = _package.launcher("scale_selected", function=scale_selected)
+_launch_moe_gated = _package.launcher("moe_gated", function=moe_gated)
+_launch_moe_project = _package.launcher("moe_project", function=moe_project)
+_launch_moe_combine = _package.launcher("moe_combine", function=moe_combine)
+_launch_moe = _package.launcher("moe", function=moe)
+_launch_rms_inverse = _package.launcher("rms_inverse", function=rms_inverse)
+_launch_rms_norm_nvfp4 = _package.launcher("rms_norm_nvfp4", function=rms_norm_nvfp4)
+_launch_pack_fp4 = _package.launcher("pack_fp4", PackFp4Result, function=pack_fp4)
+_launch_linear = _package.launcher("linear", function=linear)
+_launch_grouped_matmul = _package.launcher("grouped_matmul", function=grouped_matmul)
 _launch_paired_grouped_matmul = _package.launcher(
     "paired_grouped_matmul",
     PairedGroupedMatmulResult,
+    function=paired_grouped_matmul,
 )
-_launch_quantize_grouped = _package.launcher("quantize_grouped")
-_launch_quantize = _package.launcher("quantize")
-_launch_dequantize = _package.launcher("dequantize")
-_launch_route = _package.launcher("route", RouteResult)
+_launch_quantize_grouped = _package.launcher("quantize_grouped", function=quantize_grouped)
+_launch_quantize = _package.launcher("quantize", function=quantize)
+_launch_dequantize = _package.launcher("dequantize", function=dequantize)
+_launch_route = _package.launcher("route", RouteResult, function=route)

@@ -49,6 +49,9 @@ class Operator:
         declaration = self._launcher.declaration
         return f"<mirgen {declaration.kind} {declaration.name}{self._signature}>"
 
+    def _repr_html_(self) -> str:
+        return self._launcher.html()
+
     def check_inputs(self, function: InputMaker) -> InputMaker:
         """Decorates `function(arguments, rng)`, which gives `mirgen check` inputs of your own.
 

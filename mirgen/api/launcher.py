@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from mirgen.api.pytorch import is_compiling, run_while_compiling
 from mirgen.api.record import note_use
 from mirgen.api.selection import roles_of, settings_for
@@ -43,7 +45,19 @@ class Launcher:
             isinstance(declaration.parameters.get(name), Choice) for name in self._names
         )
         self._variants: dict[Identity, Variant] = {}
+        # The variants that calls have asked for, in the order of their first calls.
+        self.called: dict[Variant, None] = {}
         self._calls = Calls(roles_of(declaration), results)
+
+    def unused_copy(self) -> Launcher:
+        """It shares no trace with this one."""
+        declaration = attrs.evolve(self.declaration)
+        return Launcher(declaration, self._stored, self.results, self._package, self._tuning)
+
+    def html(self) -> str:
+        from mirgen.api.display.notebook import operator_html  # Few processes need it.
+
+        return operator_html(self)
 
     def variant(self, settings: Settings) -> Variant:
         key = self.declaration.identity(settings)
@@ -121,6 +135,7 @@ class Launcher:
         variant = self.variant_for(arguments)
         _ = variant.signature
         note_use(variant, self._package)
+        self.called.setdefault(variant)
         return variant
 
     def _adopted(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

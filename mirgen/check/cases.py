@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from mirgen.api.guessing import guessed_variant
 from mirgen.api.launcher import Launcher
 from mirgen.api.variant import Variant
 from mirgen.backends.emulator import compiler
@@ -20,7 +21,7 @@ from mirgen.check.devices import Device, Host
 from mirgen.check.guarded import Arrangement
 from mirgen.check.samples import plausible_arguments, sample_sizes
 from mirgen.errors import MirgenError
-from mirgen.ir.dims import concrete, dims_of, evaluate, static_size
+from mirgen.ir.dims import concrete, evaluate, static_size
 from mirgen.ir.types import ID_TYPES
 
 # Past one tile of 128 rows, unless that would be more elements than this.
@@ -32,8 +33,6 @@ _SCHEDULE_ROWS = 37
 _ROOMY_SIZES = (67, 19, 8)
 # A reference that has grown this slow loops over the integers that it is given.
 _SLOW_SECONDS = 0.25
-# For an operator that lists no variant: sizes for the last axes, and for the other static ones.
-_GUESSES = ((384, 3), (256, 4), (128, 128), (32, 32), (4, 4), (1, 1))
 
 
 @attrs.frozen
@@ -48,28 +47,7 @@ class Case:
 
 def variants_to_check(launcher: Launcher) -> list[Variant]:
     """Those that are listed, or else one with the first sizes that the body accepts."""
-    if launcher.listed_variants:
-        return launcher.listed_variants
-    declaration = launcher.declaration
-    last = {
-        dim.name for tensor in declaration.tensors.values() for dim in dims_of(tensor.dims[-1:])
-    }
-    refusals = []
-    for wide, narrow in _GUESSES:
-        sizes = {}
-        for name, dim in declaration.dims.items():
-            default = getattr(declaration.signature.parameters.get(name), "default", None)
-            if dim.static and not isinstance(default, int):
-                size = wide if name in last else narrow
-                sizes[name] = size + -size % dim.multiple_of
-        try:
-            variant = launcher.variant(declaration.complete(sizes))
-            _ = variant.program
-        except MirgenError as error:
-            refusals.append(error)
-        else:
-            return [variant]
-    raise MirgenError(f"{refusals[0]} (with guessed sizes; list variants=[...] to choose them)")
+    return launcher.listed_variants or [guessed_variant(launcher)]
 
 
 @attrs.define

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,10 @@ class Package:
     def launchers(self) -> list[Launcher]:
         return [self.launcher(name) for name in self._entries]
 
-    def launcher(self, name: str, results: type | None = None) -> Launcher:
+    def launcher(
+        self, name: str, results: type | None = None, function: Callable[..., Any] | None = None
+    ) -> Launcher:
+        """`function` is the package's own for it, which a notebook then shows as the operator."""
         declaration = self._declaration(name)
         stored = {
             declaration.identity(settings): StoredVariant(self._folder, entry)
@@ -40,7 +44,10 @@ class Package:
             if stands_for(entry["settings"], self._format, declaration, settings)
             and "plan" in entry
         }
-        return Launcher(declaration, stored, results, self._folder, self.tuning)
+        launcher = Launcher(declaration, stored, results, self._folder, self.tuning)
+        if function is not None:
+            vars(function)["_repr_html_"] = launcher.html
+        return launcher
 
     def default(self, name: str, parameter: str) -> Any:
         """For a default that has no literal, such as a format of the spec's own."""
