@@ -1,10 +1,12 @@
 import codecs
+import json
 import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from folders import DATA
 from moe_support import random_experts, random_inputs
 from serving_support import output_of, start_python
 from spec_texts import DOUBLE, generate, import_package, load_operators, write, write_spec
@@ -74,6 +76,15 @@ def test_a_users_format_round_trips_whatever_its_name(name, used):
     ops.dequantize(ops.quantize(normal(2, 32), format))
     variants, problems = read_record(RECORD)
     assert ([one.settings for one in variants], problems) == ([one.settings for one in used], [])
+
+
+def test_a_record_of_the_first_release_opens_whole():
+    lines = (DATA / "record_1.jsonl").read_text().splitlines()
+    variants, problems = read_record(DATA / "record_1.jsonl")
+    assert problems == []
+    assert [one.label for one in variants] == [json.loads(line)["variant"] for line in lines]
+    assert variants[0].settings["format"] == mg.Format("own", mg.e4m3, 16, mg.f32)
+    assert variants[-2].settings["activation"] == SwiGLU(1.702, 7, 1)
 
 
 def test_a_package_is_warmed_from_its_own_text(used, mirgen):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import attrs
 import pytest
+from folders import DATA
 
 from mirgen import files as cache_lock
 from mirgen.backends.cache import cubins as cache
@@ -360,3 +361,11 @@ def test_clearing_the_cache_during_a_write_loses_only_time(folder, monkeypatch, 
     monkeypatch.setattr(Path, step, after_a_clear)
     fetch_cubin(SOURCE, DEFAULT_TARGET, label="kernel", must_store=True)
     assert is_cached(SOURCE, DEFAULT_TARGET)
+
+
+def test_an_entry_of_the_first_release_serves(folder, monkeypatch):
+    shutil.copytree(DATA / "cache_1", folder, dirs_exist_ok=True)
+    monkeypatch.setenv("MIRGEN_NO_COMPILE", "1")
+    cubin = fetch_cubin(SOURCE, DEFAULT_TARGET, label=LABEL)
+    assert cubin.image.startswith(b"\x7fELF")
+    assert list(cubin.resources) == ["fill"]

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(not available(), reason="needs a C++ compiler")
 TYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16}
 
 HELPERS = """
+// By the name that packages of earlier releases use.
 using Pair = MirgenCluster<2>;
 __shared__ unsigned long long barrier;
 __device__ unsigned* tile() {

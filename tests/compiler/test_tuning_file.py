@@ -106,6 +106,19 @@ def test_a_pinned_schedule_stays(tmp_path, monkeypatch):
     assert plan_of("moe_combine") == default
 
 
+@pytest.mark.parametrize("label", ["project()", "project(w=nvfp4.packed)"])
+def test_a_packed_weight_is_tuned_under_its_released_label_too(tmp_path, monkeypatch, label):
+    @mg.operator(x=mg.Tensor(mg.bf16, mg.Dim("rows"), 64), w=mg.Tensor(mg.nvfp4, 64, 64))
+    def project(x, w):
+        return mg.matmul(x, w)
+
+    path = write_tuning(tmp_path / "t.json", {label: {"sm_90a": {"project": [TILING]}}})
+    monkeypatch.setenv("MIRGEN_TUNING", str(path))
+    launcher = project._launcher
+    plan = launcher.variant(launcher.declaration.complete({"w": mg.nvfp4.packed})).plan
+    assert chosen(plan, 90, rows=4).schedule == "hopper_8_t1s1k1u1b1"
+
+
 def test_a_launch_that_is_gone_only_warns(tmp_path, monkeypatch):
     (tmp_path / "t.json").write_text(SAMPLE.read_text().replace("_project_live_rows", "old"))
     monkeypatch.setenv("MIRGEN_TUNING", str(tmp_path / "t.json"))
