@@ -83,7 +83,7 @@ def test_planted_faults_are_caught(formula, edit, message):
 
 def test_dropping_nan_is_caught():
     with pytest.raises(MismatchError, match="with extreme values"):
-        check(row_operator(largest), ("= max_nan(", "= fmaxf("))
+        check(row_operator(largest), ("max_nan(out", "fmaxf(out"))
 
 
 def largest(x):

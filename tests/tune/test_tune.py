@@ -20,12 +20,14 @@ from mirgen.check.guarded import Layout
 from mirgen.cli.selection import pick_variant
 from mirgen.compiler.build import plan_with_sites
 from mirgen.compiler.products.kernel import problem_of
+from mirgen.compiler.products.tiling import Shape
 from mirgen.compiler.tuning import plans, search
 from mirgen.compiler.tuning.file import read_tuning
 from mirgen.tune import candidates
 from mirgen.tune.inputs import Inputs
 
 bench_module, tune_module = sys.modules["mirgen.cli.bench"], sys.modules["mirgen.cli.tune"]
+hopper_trials = sys.modules["mirgen.compiler.products.hopper.trials"]
 
 ROW_REQUESTS = [mg.Schedule(threads_per_row=threads, rows_per_block=32) for threads in (1, 2, 8)]
 ONE, TWO, EIGHT = (f"rows_{threads}x32_v4" for threads in (1, 2, 8))
@@ -48,7 +50,7 @@ def times(backend, mirgen, instant_compiler, monkeypatch, tmp_path):
     monkeypatch.setattr(bench_module, "_l2_bytes", lambda: 1)
     monkeypatch.setattr(tune_module, "seconds_per_call", clock)
     monkeypatch.setattr(candidates, "row_requests", lambda launch: ROW_REQUESTS)
-    monkeypatch.setattr(search, "_HOPPER_SHAPES", {16: [(1, 2, 1, 1, 2)]})
+    monkeypatch.setattr(hopper_trials, "WHOLE_TILES", [Shape(16, slots=2, blocks=2)])
     return times
 
 

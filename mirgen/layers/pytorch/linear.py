@@ -76,7 +76,8 @@ class _DecodedOnUse(torch.Tensor):  # type: ignore[misc]
         values, options = tree_map_only(cls, lambda one: one.owner._decode(), (args, kwargs or {}))
         result = function(*values, **options)
         # RWKV rescales its weights in place before its first call.
-        if torch.Tag.inplace in function.tags and isinstance(args[0], cls):
+        written = function._schema.arguments[0].alias_info
+        if written and written.is_write and isinstance(args[0], cls):
             args[0].owner._encode(values[0])
             return args[0]
         return result
