@@ -7,6 +7,7 @@ import attrs
 
 # The key of a case's time at the card's limits, beside those of its columns.
 FLOOR = "floor"
+_OR = " or "
 
 
 @attrs.frozen
@@ -45,6 +46,7 @@ class Case:
     contenders: Sequence[Contender]
     # The bytes that one call cannot avoid moving.
     traffic: int
+    # As so many in bf16.
     flops: int = 0
 
 
@@ -52,11 +54,20 @@ def mean_over(cases: Sequence[Case], scope: str = "") -> Mean:
     return Mean([case.name for case in cases], scope)
 
 
+def better_of(*columns: str) -> str:
+    """A rival that is, in each case, the fastest of these columns."""
+    return _OR.join(columns)
+
+
+def columns_of(rival: str) -> list[str]:
+    return rival.split(_OR)
+
+
 @attrs.frozen
 class Table:
     title: str
     cases: Sequence[Case]
-    # The column that mirgen's speed is given against.
+    # The column that mirgen's speed is given against, or the `better_of` several.
     rival: str
     means: Sequence[Mean] = ()
 

@@ -11,7 +11,11 @@ from benchmarks.peers import formats
 # A peer rounds at other points, which moves some FP4 codes by a step.
 PEER_TOLERANCE = 0.08
 PRODUCT_TOLERANCE = 3e-3
+# FP8 tensor cores keep fewer bits of a sum, and a scaled integer weight is rounded to bf16.
+FORMAT_TOLERANCE = 5e-3
 LAYER_TOLERANCE = 1e-2
+# Where a layer quantizes between its products, any rounding before that moves some codes a step.
+QUANTIZING_LAYER_TOLERANCE = 3e-2
 
 
 class WrongResultError(Exception):
@@ -37,9 +41,18 @@ def values(result: Any, rows: Any = slice(None)) -> torch.Tensor:
     """Those entries of the first axis of an array or a quantized matrix, in f32."""
     if not isinstance(result, mg.QuantizedTensor):
         return result[rows].float()
-    scales = result.scales
+    format, scales, zeros = result.format, result.scales, result.zeros
     if result.layout == "tiled":
-        columns = result.format.scale_columns(result.shape[-1])
+        columns = format.scale_columns(result.shape[-1])
         scales = formats.untile(scales, (*result.shape[:-1], columns))
-    decoded = formats.decode(result.format.name, result.data[rows], scales[rows])
+
+    def of_rows(per_block: torch.Tensor) -> torch.Tensor:
+        if format.block_rows > 1:
+            blocks = torch.arange(result.shape[-2], device=per_block.device) // format.block_rows
+            per_block = per_block[..., blocks, :]
+        return per_block[rows]
+
+    decoded = formats.decode_as(
+        format, result.data[rows], of_rows(scales), None if zeros is None else of_rows(zeros)
+    )
     return decoded if result.global_scale is None else decoded * result.global_scale

@@ -28,6 +28,11 @@ def permutation(count: int) -> torch.Tensor:
     return torch.randperm(count, dtype=torch.int32, device=DEVICE)
 
 
+def activations(rows: int, length: int, format: mg.Format | None = None) -> Any:
+    values = normal(rows, length)
+    return values if format is None else ops.quantize(values, format)
+
+
 def weights(*shape: int, format: mg.Format | None = None) -> Any:
     """A matrix, or with three axes a bank, whose products are about as large as their inputs."""
     std = shape[-1] ** -0.5
@@ -46,7 +51,9 @@ def in_bf16(weight: Any) -> torch.Tensor:
 
 
 def stored_bytes(values: int, format: mg.Format | None = None) -> int:
-    """The size of so many values with their scales, or in bf16 where there is no format."""
+    """The size of so many values with their scales and zero points, or in bf16 with no format."""
     if format is None:
         return 2 * values
-    return values // format.per_byte + format.scale_columns(values) * format.scale.bits // 8
+    blocks = format.scale_columns(values) // format.block_rows
+    bytes_per_block = format.scale.bits // 8 + (format.zero is not None)
+    return values // format.per_byte + blocks * bytes_per_block

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
 
-from benchmarks.cases import FLOOR, Mean
+from benchmarks.cases import FLOOR, Mean, columns_of
 from benchmarks.results import HOST, Heading, Results, Row
 
 
@@ -64,8 +64,9 @@ def _number(value: float | None) -> str:
 
 def _speed(row: Row, rival: str) -> float | None:
     """mirgen's speed as a multiple of the rival's, if both were measured."""
-    ours, theirs = row.times.get("mirgen"), row.times.get(rival)
-    return theirs / ours if ours and theirs else None
+    ours = row.times.get("mirgen")
+    theirs = [row.times[column] for column in columns_of(rival) if column in row.times]
+    return min(theirs) / ours if ours and theirs else None
 
 
 def _mean_line(mean: Mean, rows: Mapping[str, Row], rival: str) -> str | None:

@@ -8,6 +8,8 @@ from typing import TypeAlias
 import attrs
 import torch
 
+import mirgen as mg
+
 # Data, then scales.
 Quantized: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 
@@ -83,6 +85,42 @@ def decode(format: str, data: torch.Tensor, scales: torch.Tensor) -> torch.Tenso
     elif format.startswith("mx"):
         scales = _power_of_two(scales.to(torch.int32))
     return (_blocks(codes, codes.shape[-1] // scales.shape[-1]) * scales[..., None]).flatten(-2)
+
+
+def _from_integers(data: torch.Tensor, bits: int, signed: bool) -> torch.Tensor:
+    shifts = torch.arange(0, 8, bits, dtype=torch.int16, device=data.device)
+    codes = (data[..., None].to(torch.int16) >> shifts).flatten(-2) % 2**bits
+    return torch.where(codes >= 2 ** (bits - 1), codes - 2**bits, codes) if signed else codes
+
+
+def decode_as(
+    format: mg.Format, data: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None
+) -> torch.Tensor:
+    """`decode` by a format's fields, for checks. Each row has its own scales and zero points."""
+    if format.element is mg.e2m1:
+        codes = _from_e2m1(data)
+    elif format.element is mg.e4m3:
+        codes = data.view(torch.float8_e4m3fn)
+    else:
+        codes = _from_integers(data, format.element.bits, format.element in (mg.i4, mg.i8))
+    if format.scale is mg.e4m3:
+        scales = scales.view(torch.float8_e4m3fn)
+    elif format.scale is mg.e8m0:
+        scales = _power_of_two(scales.to(torch.int32))
+    blocks = _blocks(codes, codes.shape[-1] // scales.shape[-1])
+    if zeros is not None:
+        blocks = blocks - zeros[..., None].float()
+    return (blocks * scales[..., None].float()).flatten(-2)
+
+
+def pad_rows(matrix: torch.Tensor) -> torch.Tensor:
+    """To a multiple of 4, so that each column of f32 scales can start on 16 bytes."""
+    return torch.nn.functional.pad(matrix, (0, 0, 0, -len(matrix) % 4))
+
+
+def by_column(scales: torch.Tensor) -> torch.Tensor:
+    """[columns, padded rows], contiguous."""
+    return pad_rows(scales).T.contiguous()
 
 
 def tile(scales: torch.Tensor) -> torch.Tensor:

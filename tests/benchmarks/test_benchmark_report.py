@@ -103,6 +103,16 @@ def test_a_failure_is_named_under_its_table(saved):
     assert run.stdout.endswith("| launch: quick | - |\n\nFAILED launch: quick, host: no result\n")
 
 
+def test_a_rival_of_two_columns_is_the_better_in_each_case(saved):
+    results = json.loads(saved.read_text())
+    results["tables"][0] |= {"columns": ["mirgen", "Humming", "torch"], "rival": "torch or Humming"}
+    results["rows"][0]["times"]["torch"] = 15
+    saved.write_text(json.dumps(results))
+    report = benchmarks("--from", saved).stdout
+    assert "| dense nvfp4 T=1 | 10.0 | 25.0 | 15.0 | 1.50 | 50% |" in report
+    assert "| dense nvfp4 T=16 | 20.0 | 18.0 | - | 0.90 | 25% |" in report
+
+
 def test_a_run_that_an_earlier_release_saved_gives_the_same_report(saved):
     expected = benchmarks("--from", saved).stdout
     results = json.loads(saved.read_text())
