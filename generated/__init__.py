@@ -33,14 +33,17 @@ __all__ = [
     "moe_gated",
     "moe_project",
     "pack_fp4",
+    "pack_nibbles",
     "paired_grouped_matmul",
     "qk_norm_rope_cache",
     "quantize",
     "quantize_grouped",
+    "quantized_moe",
     "rms_inverse",
     "rms_norm_nvfp4",
     "route",
     "scale_selected",
+    "scaled_linear",
     "select_expert",
 ]
 
@@ -110,7 +113,8 @@ def add_rms_norm_quantize(
         x: [tokens, hidden] of bf16 or f16.
         residual: [tokens, hidden] of bf16 or f16, changed in place.
         weight: [hidden] of bf16 or f16.
-        format: nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row; compiled in.
+        format: nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row;
+            compiled in.
         global_scale: one f32; or None.
         eps: f32, at least 0.
         layout: 'linear', 'tiled' or 'column'; compiled in.
@@ -145,7 +149,8 @@ def gated_quantize(
 
     Args:
         x: [tokens, 2*hidden] of bf16 or f16.
-        format: nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row; compiled in.
+        format: nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row;
+            compiled in.
         global_scale: one f32; or None.
         layout: 'linear', 'tiled' or 'column'; compiled in.
         act: 'swiglu', 'geglu' or 'clamped_swiglu'; compiled in.
@@ -260,7 +265,8 @@ def embedding(
     The result is bf16, or f16 for an f16 table, unless `dtype` says otherwise.
 
     Args:
-        table: [vocabulary, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
+        table: [vocabulary, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
+            fp8_block128, fp8_tensor or int8_row.
         ids: [tokens] of i32, u32 or i64.
         output_scale: f32.
         dtype: None, bf16 or f16; compiled in.
@@ -341,8 +347,10 @@ def moe_gated(
 
     Args:
         x: [tokens, hidden] of bf16 or f16.
-        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4 or mxfp8.
-        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
         counts: [experts] of i32, u32 or i64.
         offsets: [experts] of i32, u32 or i64.
         assignments: [tokens*top_k] of i32, u32 or i64.
@@ -376,7 +384,8 @@ def moe_project(
 
     Args:
         h: [tokens*top_k, intermediate] of bf16 or f16.
-        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
         counts: [experts] of i32, u32 or i64.
         offsets: [experts] of i32, u32 or i64.
         assignments: [tokens*top_k] of i32, u32 or i64.
@@ -447,9 +456,12 @@ def moe(
         x: [tokens, hidden] of bf16 or f16.
         ids: [tokens, top_k] of i32, u32 or i64.
         routing: [tokens, top_k] of f32, bf16 or f16.
-        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4 or mxfp8.
-        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4 or mxfp8.
-        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
         gate_bias: [experts, intermediate] of bf16, f16 or f32; or None.
         up_bias: [experts, intermediate] of bf16, f16 or f32; or None.
         down_bias: [experts, hidden] of bf16, f16 or f32; or None.
@@ -468,6 +480,68 @@ def moe(
             gate_bias,
             up_bias,
             down_bias,
+            activation,
+            first_expert,
+            out_dtype,
+        ),
+        out,
+        stream,
+        workspace,
+    )
+
+
+def quantized_moe(
+    x: Array,
+    ids: Array,
+    routing: Array,
+    gate: Array | mg.QuantizedTensor[Array],
+    up: Array | mg.QuantizedTensor[Array],
+    down: Array | mg.QuantizedTensor[Array],
+    gate_bias: Array | None = None,
+    up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    *,
+    input_format: mg.Format,
+    activation: Any | None = None,
+    first_expert: int = 0,
+    out_dtype: mg.DType | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """`moe`, with the rows of each product first quantized to `input_format`.
+
+    Args:
+        x: [tokens, hidden] of bf16 or f16.
+        ids: [tokens, top_k] of i32, u32 or i64.
+        routing: [tokens, top_k] of f32, bf16 or f16.
+        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        gate_bias: [experts, intermediate] of bf16, f16 or f32; or None.
+        up_bias: [experts, intermediate] of bf16, f16 or f32; or None.
+        down_bias: [experts, hidden] of bf16, f16 or f32; or None.
+        input_format: nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or
+            int8_row; compiled in.
+        activation: None; compiled in.
+        first_expert: i32, at least 0, at most 1073741824.
+        out_dtype: None, bf16, f16 or f32; compiled in.
+    """
+    return _launch_quantized_moe(
+        (
+            x,
+            ids,
+            routing,
+            gate,
+            up,
+            down,
+            gate_bias,
+            up_bias,
+            down_bias,
+            input_format,
             activation,
             first_expert,
             out_dtype,
@@ -516,6 +590,21 @@ def rms_norm_nvfp4(
     return _launch_rms_norm_nvfp4((x, weight, global_scale, eps), out, stream, workspace)
 
 
+def pack_nibbles(
+    data: Array,
+    *,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """The codes of `mg.pack` for a 4-bit format whose scales stay as they are stored.
+
+    Args:
+        data: [matrices, rows, row_bytes] of u8.
+    """
+    return _launch_pack_nibbles((data,), out, stream, workspace)
+
+
 class PackFp4Result(NamedTuple, Generic[Array]):
     data: Array
     scales: Array
@@ -552,11 +641,39 @@ def linear(
     """x @ weight.T + bias, in x's type, or in bf16 if x is quantized.
 
     Args:
-        x: [tokens, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
-        weight: [out_features, in_features] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        x: [tokens, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
+            fp8_block128, fp8_tensor or int8_row.
+        weight: [out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
         bias: [out_features] of bf16, f16 or f32; or None.
     """
     return _launch_linear((x, weight, bias), out, stream, workspace)
+
+
+def scaled_linear(
+    x: Array | mg.QuantizedTensor[Array],
+    weight: Array | mg.QuantizedTensor[Array],
+    scales: Array | None = None,
+    bias: Array | None = None,
+    *,
+    input_format: mg.Format | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """`linear` with a factor for each column, and with x first quantized to `input_format`.
+
+    Args:
+        x: [tokens, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
+            fp8_block128, fp8_tensor or int8_row.
+        weight: [out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        scales: [out_features] of f32; or None.
+        bias: [out_features] of bf16, f16 or f32; or None.
+        input_format: None, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or
+            int8_row; compiled in.
+    """
+    return _launch_scaled_linear((x, weight, scales, bias, input_format), out, stream, workspace)
 
 
 def grouped_matmul(
@@ -579,8 +696,10 @@ def grouped_matmul(
     held, or else is zero.
 
     Args:
-        a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
-        b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
+            fp8_block128, fp8_tensor or int8_row.
+        b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
+            fp8_row, fp8_block128, fp8_tensor or int8_row.
         alphas: [matrices] of f32; or None.
         indices: [groups] of i32, u32 or i64.
         rows: [groups] of i32, u32 or i64.
@@ -625,11 +744,15 @@ def paired_grouped_matmul(
     """Two `grouped_matmul` products of one shape over the same groups, through one scheduler.
 
     Args:
-        left_a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
-        left_b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        left_a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
+            fp8_block128, fp8_tensor or int8_row.
+        left_b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8,
+            fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row.
         left_alphas: [matrices] of f32; or None.
-        right_a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
-        right_b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4 or mxfp8.
+        right_a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
+            fp8_block128, fp8_tensor or int8_row.
+        right_b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8,
+            fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row.
         right_alphas: [matrices] of f32; or None.
         indices: [groups] of i32, u32 or i64.
         rows: [groups] of i32, u32 or i64.
@@ -711,7 +834,8 @@ def quantize(
 
     Args:
         x: [matrices, rows, hidden] of bf16 or f16.
-        format: nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row; compiled in.
+        format: nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row;
+            compiled in.
         global_scale: [matrices] of f32; or 'amax' or None.
         layout: 'linear', 'tiled' or 'column'; compiled in.
         rule: None, 'rceil' or 'floor'; compiled in.
@@ -731,7 +855,8 @@ def dequantize(
     """The values of a quantized tensor, in any layout.
 
     Args:
-        q: [rows, hidden] of nvfp4, mxfp4, mxfp8, fp8_group128 or fp8_row.
+        q: [rows, hidden] of nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or
+            int8_row.
         dtype: bf16, f16 or f32; compiled in.
     """
     return _launch_dequantize((q, dtype), out, stream, workspace)
@@ -802,10 +927,13 @@ _launch_moe_gated = _package.launcher("moe_gated", function=moe_gated)
 _launch_moe_project = _package.launcher("moe_project", function=moe_project)
 _launch_moe_combine = _package.launcher("moe_combine", function=moe_combine)
 _launch_moe = _package.launcher("moe", function=moe)
+_launch_quantized_moe = _package.launcher("quantized_moe", function=quantized_moe)
 _launch_rms_inverse = _package.launcher("rms_inverse", function=rms_inverse)
 _launch_rms_norm_nvfp4 = _package.launcher("rms_norm_nvfp4", function=rms_norm_nvfp4)
+_launch_pack_nibbles = _package.launcher("pack_nibbles", function=pack_nibbles)
 _launch_pack_fp4 = _package.launcher("pack_fp4", PackFp4Result, function=pack_fp4)
 _launch_linear = _package.launcher("linear", function=linear)
+_launch_scaled_linear = _package.launcher("scaled_linear", function=scaled_linear)
 _launch_grouped_matmul = _package.launcher("grouped_matmul", function=grouped_matmul)
 _launch_paired_grouped_matmul = _package.launcher(
     "paired_grouped_matmul",

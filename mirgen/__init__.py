@@ -11,10 +11,37 @@ from mirgen.api.decorators import Operator, kernel, operator, pipeline
 from mirgen.api.launcher import workspace_bytes
 from mirgen.errors import MirgenError
 from mirgen.ir.dims import Dim
-from mirgen.ir.formats import Format, fp8_group128, fp8_row, mxfp4, mxfp8, nvfp4
+from mirgen.ir.elements import Table
+from mirgen.ir.formats import (
+    Format,
+    fp8_block128,
+    fp8_group128,
+    fp8_row,
+    fp8_tensor,
+    int8_row,
+    mxfp4,
+    mxfp8,
+    nvfp4,
+)
 from mirgen.ir.parameters import Choice, Scalar, Tensor
 from mirgen.ir.requests import Schedule
-from mirgen.ir.types import DType, bf16, boolean, e2m1, e4m3, e8m0, f16, f32, i32, i64, u8, u32
+from mirgen.ir.types import (
+    DType,
+    bf16,
+    boolean,
+    e2m1,
+    e4m3,
+    e8m0,
+    f16,
+    f32,
+    i4,
+    i8,
+    i32,
+    i64,
+    u4,
+    u8,
+    u32,
+)
 from mirgen.language.functions import (
     abs,
     arange,
@@ -59,6 +86,7 @@ __all__ = [
     "QuantizedTensor",
     "Scalar",
     "Schedule",
+    "Table",
     "Tensor",
     "Value",
     "abs",
@@ -73,12 +101,17 @@ __all__ = [
     "exp",
     "f16",
     "f32",
+    "fp8_block128",
     "fp8_group128",
     "fp8_row",
+    "fp8_tensor",
     "gelu_erf",
     "gelu_tanh",
+    "i4",
+    "i8",
     "i32",
     "i64",
+    "int8_row",
     "kernel",
     "log",
     "matmul",
@@ -102,6 +135,7 @@ __all__ = [
     "stack",
     "sum",
     "tanh",
+    "u4",
     "u8",
     "u32",
     "where",

@@ -8,6 +8,15 @@ hidden = mg.Dim("hidden", static=True)
 activation = mg.Choice(mg.bf16, mg.f16)
 any_ids = mg.Choice(mg.i32, mg.u32, mg.i64)
 
-FORMATS = (mg.nvfp4, mg.mxfp4, mg.mxfp8, mg.fp8_group128, mg.fp8_row)
+FORMATS = (
+    mg.nvfp4,
+    mg.mxfp4,
+    mg.mxfp8,
+    mg.fp8_group128,
+    mg.fp8_row,
+    mg.fp8_block128,
+    mg.fp8_tensor,
+    mg.int8_row,
+)
 any_format = mg.Choice(*FORMATS, accepts=mg.Format)
 any_layout = mg.Choice("linear", "tiled", "column")

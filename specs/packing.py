@@ -1,4 +1,8 @@
-"""Rearranges FP4 weights so that one 16-byte load is a thread's share of 64 rows by 64 columns."""
+"""Rearranges 4-bit weights so that 16 bytes are a thread's share of 64 rows by 64 columns."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import mirgen as mg
 
@@ -6,6 +10,11 @@ from .common import hidden
 
 matrices = mg.Dim("matrices")
 rows = mg.Dim("rows")
+row_bytes = mg.Dim("row_bytes", static=True)
+
+_ANY_NIBBLES = mg.Format("nibbles", mg.u4, None, mg.f32)
+# Every byte takes gathers of its own, so only a loop over single bytes fits in registers.
+_BYTE_BY_BYTE = mg.Schedule(threads_per_row=256, vector=1)
 
 
 def _by_panel(part: mg.Value, row: mg.Value, column: mg.Value) -> mg.Value:
@@ -25,32 +34,55 @@ def _packed_e4m3(scale: mg.Value) -> mg.Value:
     return mg.where(bits == 127, 255, mg.where(bits >= 8, bits + 120, subnormal))
 
 
+def _packed_codes(packing: Any, length: int, code_at: Callable[..., mg.Value]) -> mg.Value:
+    byte = mg.arange(packing.code_bytes(length))
+    fields: list[mg.Value] = []
+    for place, (top_bit, low_bit) in zip(packing.code_places(byte), packing.fields, strict=True):
+        code = code_at(*place)
+        fields.append(code >> 3 << top_bit | (code & 7) << low_bit)
+    halves = fields[0] | fields[1] | fields[2] | fields[3]
+    return (halves >> byte % 2 * 8).to(mg.u8)
+
+
+def _code(data: mg.Value, row: mg.Value, column: mg.Value) -> mg.Value:
+    return _by_panel(data, row, column // 2) >> column % 2 * 4 & 15
+
+
 @mg.operator(
-    weight=mg.Tensor(mg.Choice(mg.nvfp4, mg.mxfp4), matrices, rows, hidden),
+    data=mg.Tensor(mg.u8, matrices, rows, row_bytes),
+    variants=[{"row_bytes": 1024}],
+    schedule=_BYTE_BY_BYTE,
+)
+def pack_nibbles(data: mg.Value) -> mg.Value:
+    """The codes of `mg.pack` for a 4-bit format whose scales stay as they are stored."""
+    return _packed_codes(_ANY_NIBBLES.packing, 2 * data.shape[-1], partial(_code, data))
+
+
+@mg.operator(
+    weight=mg.Tensor(mg.Choice(mg.nvfp4, mg.mxfp4, accepts=mg.Format), matrices, rows, hidden),
     variants=[{"hidden": 2048}],
-    # Every byte takes gathers of its own, so only a loop over single bytes fits in registers.
-    schedule=mg.Schedule(threads_per_row=256, vector=1),
+    schedule=_BYTE_BY_BYTE,
 )
 def pack_fp4(weight: mg.Value) -> dict[str, mg.Value]:
     """The codes and scales of `mg.pack`, with one row of bytes for each panel."""
-    packing = weight.dtype.packing
-    byte = mg.arange(packing.code_bytes(hidden))
-    fields = []
-    places = packing.code_places(byte)
-    for (row, column), (sign_bit, magnitude_bit) in zip(places, packing.FIELDS, strict=True):
-        code = _by_panel(weight.data, row, column // 2) >> column % 2 * 4 & 15
-        if weight.dtype == mg.nvfp4:
-            # A packed scale has no sign and no zero, so the codes take those on.
-            scale = _by_panel(weight.scales, row, column // packing.block)
-            code = mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
-        fields.append(code >> 3 << sign_bit | (code & 7) << magnitude_bit)
-    data = (fields[0] | fields[1] | fields[2] | fields[3]) >> byte % 2 * 8
+    format, packing = weight.dtype, weight.dtype.packing
+    if not (format.packs and format.has_staged_scales):
+        raise mg.MirgenError(f"the scales of {format} are not packed; call mg.pack")
 
+    def code_at(row: mg.Value, column: mg.Value) -> mg.Value:
+        code = _code(weight.data, row, column)
+        if format.scale is mg.e8m0:
+            return code
+        # A packed e4m3 scale has no sign and no zero, so the codes take those on.
+        scale = _by_panel(weight.scales, row, column // packing.block)
+        return mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
+
+    data = _packed_codes(packing, weight.shape[-1], code_at)
     scales = _by_panel(weight.scales, *packing.scale_place(mg.arange(packing.scale_bytes(hidden))))
-    if weight.dtype == mg.nvfp4:
-        return {"data": data.to(mg.u8), "scales": _packed_e4m3(scales).to(mg.u8)}
+    if format.scale is mg.e4m3:
+        return {"data": data, "scales": _packed_e4m3(scales).to(mg.u8)}
     # A packed e8m0 scale decodes exactly only within this range.
     size, least = mg.abs(weight), 2.0**-packing.E8M0_BIAS
     inexact = mg.max(~((size == 0) | ((size >= least) & (size <= 2.0**15))))
     folded = mg.minimum(scales + packing.E8M0_BIAS, 254)
-    return {"data": data.to(mg.u8), "scales": folded.to(mg.u8), "inexact": inexact.to(mg.u8)}
+    return {"data": data, "scales": folded.to(mg.u8), "inexact": inexact.to(mg.u8)}

@@ -5,6 +5,7 @@ from typing import Any
 import mirgen as mg
 
 from .common import FORMATS, activation, any_ids, tokens
+from .quantization import quantize_rows
 
 in_features = mg.Dim("in_features", static=True)
 out_features = mg.Dim("out_features", static=True)
@@ -18,16 +19,12 @@ optional_per_group = mg.Tensor(any_ids, group_count, optional=True)
 per_matrix = mg.Tensor(mg.f32, matrices, optional=True)
 
 
-def weights(*dims: Any) -> mg.Tensor:
-    return mg.Tensor(mg.Choice(mg.bf16, mg.f16, mg.nvfp4, mg.mxfp4, mg.mxfp8), *dims)
+def operand(*dims: Any) -> mg.Tensor:
+    return mg.Tensor(mg.Choice(mg.bf16, mg.f16, *FORMATS, accepts=mg.Format), *dims)
 
 
 def biases(*dims: Any) -> mg.Tensor:
     return mg.Tensor(mg.Choice(mg.bf16, mg.f16, mg.f32), *dims, optional=True)
-
-
-def _rows(*dims: Any) -> mg.Tensor:
-    return mg.Tensor(mg.Choice(mg.bf16, mg.f16, *FORMATS), *dims)
 
 
 def _result_type(x: mg.Value) -> mg.DType:
@@ -35,8 +32,8 @@ def _result_type(x: mg.Value) -> mg.DType:
 
 
 @mg.operator(
-    x=_rows(tokens, in_features),
-    weight=weights(out_features, in_features),
+    x=operand(tokens, in_features),
+    weight=operand(out_features, in_features),
     bias=biases(out_features),
     variants=[{"in_features": 4096, "out_features": 4096, "weight": mg.nvfp4.packed}],
 )
@@ -44,6 +41,42 @@ def linear(x: mg.Value, weight: mg.Value, bias: mg.Value | None = None) -> mg.Va
     """x @ weight.T + bias, in x's type, or in bf16 if x is quantized."""
     y = mg.matmul(x, weight)
     return (y if bias is None else y + bias).to(_result_type(x))
+
+
+_SCALED: dict[str, Any] = {
+    "weight": operand(out_features, in_features),
+    "scales": mg.Tensor(mg.f32, out_features, optional=True),
+    "bias": biases(out_features),
+}
+
+
+@mg.operator(x=operand(tokens, in_features), dtype=activation, **_SCALED)
+def _scale_columns(
+    x: mg.Value, weight: mg.Value, scales: mg.Value | None, bias: mg.Value | None, dtype: mg.DType
+) -> mg.Value:
+    """(x @ weight.T) * scales + bias."""
+    y = mg.matmul(x, weight)
+    y = y if scales is None else y * scales
+    return (y if bias is None else y + bias).to(dtype)
+
+
+@mg.pipeline(
+    x=operand(tokens, in_features),
+    input_format=mg.Choice(None, *FORMATS, accepts=mg.Format),
+    variants=[
+        {"in_features": 4096, "out_features": 4096, "scales": None}
+        | {"weight": mg.fp8_block128, "input_format": mg.fp8_group128}
+    ],
+    **_SCALED,
+)
+def scaled_linear(
+    x: mg.Value, weight: mg.Value, scales: mg.Value | None = None, bias: mg.Value | None = None,
+    *, input_format: mg.Format | None = None,
+) -> mg.Value:  # fmt: skip
+    """`linear` with a factor for each column, and with x first quantized to `input_format`."""
+    rows = x if input_format is None else quantize_rows(x, input_format)
+    y: mg.Value = _scale_columns(rows, weight, scales, bias, _result_type(x))
+    return y
 
 
 def _scaled_product(
@@ -57,8 +90,8 @@ def _scaled_product(
 
 
 @mg.operator(
-    a=_rows(capacity, in_features),
-    b=weights(matrices, out_features, in_features),
+    a=operand(capacity, in_features),
+    b=operand(matrices, out_features, in_features),
     alphas=per_matrix,
     indices=per_group,
     rows=per_group,
@@ -82,11 +115,11 @@ def grouped_matmul(
 
 
 @mg.operator(
-    left_a=_rows(capacity, in_features),
-    left_b=weights(matrices, out_features, in_features),
+    left_a=operand(capacity, in_features),
+    left_b=operand(matrices, out_features, in_features),
     left_alphas=per_matrix,
-    right_a=_rows(capacity, in_features),
-    right_b=weights(matrices, out_features, in_features),
+    right_a=operand(capacity, in_features),
+    right_b=operand(matrices, out_features, in_features),
     right_alphas=per_matrix,
     indices=per_group,
     rows=per_group,

@@ -65,8 +65,23 @@ def quantize(
         largest = _largest_finite(x, bank)
         # Only an e4m3 scale has a range to fill; the others are best left near 1.
         top = format.element.largest * (mg.e4m3.largest if format.scale is mg.e4m3 else 1)
+        if format.zero:
+            # The codes then span both signs.
+            top /= 2
         global_scale = mg.where(largest > 0, largest / top, 1)
     return mg.quantize(x, format, global_scale, layout=layout, rule=rule, bank=bank)
+
+
+def quantize_rows(x: mg.Value, format: mg.Format) -> mg.Value:
+    """A pipeline's step that quantizes activations, with a global scale of their own if need be."""
+    global_scale = "amax" if format.global_scale else None
+    q: mg.Value = quantize(x, format, global_scale, layout=fastest_layout(format))
+    return q
+
+
+def fastest_layout(format: mg.Format) -> str:
+    """A product copies the scales of many rows at once."""
+    return "column" if "column" in format.layouts and format.block_columns else "linear"
 
 
 @mg.operator(

@@ -45,7 +45,8 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "backend" in metafunc.fixturenames:
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "backend" in metafunc.fixturenames and not any("backend" in one.args[0] for one in marks):
         chosen = metafunc.definition.get_closest_marker("backends")
         cases = [
             pytest.param(name, marks=[pytest.mark.gpu] if name in GPU_BACKENDS else [])

@@ -5,9 +5,9 @@
 // Grid:   128*((tokens + 15) // 16)
 // Block:  384, with 217600 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
-// Body:   from line 672, after the helpers that it calls.
+// Body:   from line 675, after the helpers that it calls.
 
-namespace mirgen::linear_7e125bb4 {
+namespace mirgen::linear_a4054ff2 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -304,6 +304,8 @@ __device__ inline void pin(float& value) { asm volatile("" : "+f"(value) :: "mem
 
 __device__ inline void pin(unsigned& value) { asm volatile("" : "+r"(value) :: "memory"); }
 
+__device__ inline void pin(int& value) { asm volatile("" : "+r"(value) :: "memory"); }
+
 #else
 using namespace mirgen_emulator::instructions;
 #endif
@@ -552,6 +554,7 @@ struct Weights {
   static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = 64 * BLOCKS;
   static constexpr bool STORED_SCALES = BLOCKS && !PACKED, REORDERS = Codes::REORDERS;
+  static constexpr bool STREAMS = false;
   Codes codes;
   u32 scales[BLOCKS ? BLOCKS : 1];
 
@@ -620,9 +623,9 @@ __device__ inline void copy_piece(u8* target, const u8* source, int live) {
   }
 }
 
-// Copies a tile's rows of x, UNITS times 64 columns at a go, from wherever each row is.
+// Copies a tile's rows of x, UNITS times 128 bytes at a go, from wherever each row is.
 // Rows past the tile's end are left as they are: their products are never stored.
-template <int TOKENS, int K, int UNITS, int THREADS, bool ALIGNED>
+template <int TOKENS, int K, int UNITS, int THREADS, bool ALIGNED, int ELEMENT_BYTES = 2>
 struct RowCopier {
   static constexpr int ROWS_AT_ONCE = THREADS / 8;
   static constexpr int OWN_ROWS = (TOKENS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
@@ -650,7 +653,7 @@ struct RowCopier {
       UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
         if (unit < UNITS && row(i) < tile_rows) {
           u8* target = stage + unit * TOKENS * 128 + swizzled<128>(row(i), piece);
-          copy_piece<ALIGNED>(target, rows[i] + byte, rows[i] ? 2 * K - byte : 0);
+          copy_piece<ALIGNED>(target, rows[i] + byte, rows[i] ? ELEMENT_BYTES * K - byte : 0);
         }
       }
     }
@@ -673,9 +676,9 @@ using Activation = bf16;
 constexpr bool ALIGNED = true;
 
 // Weights are the first operand of each product, in panels of 64 rows; tokens are the second.
-// Each team takes its own panels, and its SPLIT warpgroups take turns along K, UNITS units of 64
+// Each team takes its own panels, and its SPLIT warpgroups take turns along K, UNITS units of UNIT
 // columns at a time. A warpgroup keeps sums for SLOTS panels: DEPTH for each product.
-constexpr int TOKENS = 16;
+constexpr int TOKENS = 16, UNIT = 128 / sizeof(Activation);
 constexpr int TEAMS = 1, SPLIT = 2, UNITS = 4;
 constexpr int PRODUCTS = 1, DEPTH = 1, SLOTS = PRODUCTS * DEPTH;
 constexpr int JOBS = 1;
@@ -683,7 +686,9 @@ constexpr int STAGES = 6, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 34816;
 constexpr int SHARED_BYTES = 217600;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 32;
-// The epilogue takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
+// In the epilogue, a crew of CREW teams takes BATCH tokens at a time. A thread has ITEMS chunks of
+// WIDTH columns of one.
+constexpr int CREW = 1, CREW_THREADS = CREW * TEAM_THREADS;
 constexpr int BATCH = 16, WIDTH = 8, ITEMS = 1;
 
 struct Arguments {
@@ -717,9 +722,11 @@ struct Scheduler {
 // Rows of x times weight
 struct Pass0 {
   using Unit = Weights<Activation, PackedFp4Codes, E4m3Scales, true>;
-  static constexpr int K = 4096, K_UNITS = (K + 63) / 64;
+  static constexpr int K = 4096, K_UNITS = (K + UNIT - 1) / UNIT;
   static constexpr int FIRST_SLOT = 0 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
+  // The columns of x that share a scale, if the product applies those.
+  static constexpr int X_BLOCK = 0;
 
   __device__ static const TensorMap* x_map(const Arguments& args) { return &args.x_map; }
   __device__ static const Matrices& codes(const Arguments& args, int slot) {
@@ -736,13 +743,13 @@ __device__ inline int team() { return threadIdx.x / TEAM_THREADS; }
 __device__ inline int turn() { return threadIdx.x / 128 % SPLIT; }
 
 // A barrier named by a variable would make each block reserve all 16.
-__device__ inline void sync_own_team() {
-  UNROLL for (int each = 0; each < TEAMS; ++each) {
-    if (TEAMS == 1 || team() == each) sync_team(1 + each, TEAM_THREADS);
+__device__ inline void sync_own_crew() {
+  UNROLL for (int each = 0; each < TEAMS / CREW; ++each) {
+    if (TEAMS == CREW || team() == each) sync_team(1 + each, CREW_THREADS);
   }
 }
 
-// A stage holds x's units, then each panel's codes, then each panel's scales.
+// A stage holds x's units, then each panel's codes, then the scales of each panel or of x.
 template <class Pass>
 struct Stage {
   using Unit = typename Pass::Unit;
@@ -753,7 +760,8 @@ struct Stage {
   static constexpr int SPAN = STAGE_UNITS * Unit::BLOCKS;
   static constexpr int SCALE_ROW = SPAN;
   static constexpr int PANEL_BYTES = STAGE_UNITS * Unit::CODE_BYTES + 64 * SCALE_ROW;
-  static_assert(STAGE_UNITS * TOKENS * 128 + PANELS * PANEL_BYTES <= STAGE_BYTES);
+  static constexpr int X_SCALES = Pass::X_BLOCK ? TOKENS + TOKENS % 16 : 0;
+  static_assert(STAGE_UNITS * (TOKENS * 128 + X_SCALES * 4) + PANELS * PANEL_BYTES <= STAGE_BYTES);
   static_assert(STAGE_BYTES % 1024 == 0, "A stage starts where the swizzle does.");
   u8* start;
 
@@ -771,41 +779,47 @@ struct Stage {
   }
 };
 
-// Hands a warpgroup its units of weights.
+// Hands a warpgroup its units of weights, in order, from the stage with the number `first` on.
 template <class Pass>
 struct UnitReader {
   using Unit = typename Pass::Unit;
   static constexpr int OWN = Pass::OWN_SLOTS;
+  const Arguments& args;
 
-  __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) const {
-    const int unit = turn() * UNITS + i;
-    UNROLL for (int slot = 0; slot < OWN; ++slot) {
-      const int panel = team() * OWN + slot;
-      units[slot].codes.read(stage.codes(panel, unit), stage.byte(unit));
-      if constexpr (Unit::PACKED) {
-        units[slot].read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
-      }
+  __device__ UnitReader(const Arguments& args, const Tile& tile, int first) : args(args) {
+  }
+  __device__ void read(Stage<Pass> stage, u32 number, int i, int slot, Unit& own) {
+    const int unit = turn() * UNITS + i, panel = team() * OWN + slot;
+    own.codes.read(stage.codes(panel, unit), stage.byte(unit));
+    if constexpr (Unit::PACKED && Unit::BLOCKS > 0) {
+      own.read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
     }
   }
+  __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) {
+    UNROLL for (int slot = 0; slot < OWN; ++slot) read(stage, number, i, slot, units[slot]);
+  }
 };
+
+static_assert(CREW == 1 || (CREW == TEAMS && DEPTH == 1));
 
 // A gap of 4 after each token avoids bank conflicts.
 using Staged = float[SPLIT][SLOTS][BATCH][68];
 
-// Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
+// Passes BATCH tokens of a crew's sums through shared memory, which adds its warpgroups' parts in
 // a fixed order and leaves neighbouring columns in one thread.
 struct Batch {
-  static constexpr u32 LANES = DEPTH * 64 / WIDTH / ITEMS;
-  Staged& staged;
+  static constexpr u32 LANES = CREW * DEPTH * 64 / WIDTH / ITEMS;
+  // The first team's, which the other's follows.
+  Staged* staged;
   const float (&sums)[SLOTS][TOKENS / 2];
   int first_token;
 
-  __device__ static int token() { return threadIdx.x % TEAM_THREADS / LANES; }
+  __device__ static int token() { return threadIdx.x % CREW_THREADS / LANES; }
   __device__ static int chunk(int item) { return threadIdx.x % LANES + item * LANES; }
 
   __device__ void fetch(float (&products)[ITEMS][PRODUCTS][WIDTH]) const {
-    float* own_sums = &staged[turn()][0][threadIdx.x % 4 * 2][panel_row()];
-    sync_own_team();
+    float* own_sums = &staged[team() % CREW][turn()][0][threadIdx.x % 4 * 2][panel_row()];
+    sync_own_crew();
     UNROLL for (int first = 0; first < TOKENS; first += BATCH) {
       if (first != first_token) continue;
       UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
@@ -815,11 +829,13 @@ struct Batch {
         own_sums[(slot * BATCH + token) * 68 + column] = sums[slot][first / 2 + i];
       }
     }
-    sync_own_team();
+    sync_own_crew();
     UNROLL for (int j = 0; j < ITEMS * PRODUCTS * SPLIT; ++j) {
       const int item = j / SPLIT / PRODUCTS, product = j / SPLIT % PRODUCTS, part = j % SPLIT;
       const u32 column = chunk(item) * WIDTH;
-      const float* own = staged[part][product * DEPTH + column / 64][min(token(), BATCH - 1)];
+      const Staged& source = staged[CREW > 1 ? column / 64 : 0];
+      const int slot = product * DEPTH + (CREW > 1 ? 0 : column / 64);
+      const float* own = source[part][slot][min(token(), BATCH - 1)];
       const Vector<float, WIDTH> partial = load<WIDTH, true>(own + column % 64);
       UNROLL for (int i = 0; i < WIDTH; ++i) {
         products[item][product][i] = part ? products[item][product][i] + partial[i] : partial[i];
@@ -832,7 +848,7 @@ struct Batch {
 // store nothing.
 __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
   const int chunks = columns(args) / WIDTH;
-  const int first_chunk = (tile.first_panel + team() * DEPTH) * (64 / WIDTH);
+  const int first_chunk = (tile.first_panel + team() / CREW * DEPTH) * (64 / WIDTH);
   // These land while the products are being found.
   const float weight_global_scale = args.weight_global_scale[0];
   return [=, &args](const Batch& batch) {
@@ -856,7 +872,7 @@ __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
 template <class Epilogue>
 __device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
                               const float (&sums)[SLOTS][TOKENS / 2]) {
-  Staged& staged = reinterpret_cast<Staged*>(shared)[team()];
+  Staged* staged = reinterpret_cast<Staged*>(shared) + team() / CREW;
 #pragma unroll 1
   for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
 }
@@ -915,11 +931,13 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
     const int slot = panel % Pass::OWN_SLOTS, source = stage.source(args, tile, panel);
     if constexpr (Unit::PACKED) {
       const u8* codes = Pass::codes(args, slot).row(tile.matrix, source);
-      const u8* scales = Pass::scales(args, slot).row(tile.matrix, source);
       copy_bulk(stage.codes(panel, 0), codes + first_unit * Unit::CODE_BYTES,
                 units * Unit::CODE_BYTES, filled, tile.streams);
-      copy_bulk(stage.scales(panel), scales + first_unit * Unit::SCALE_BYTES,
-                units * Unit::SCALE_BYTES, filled, tile.streams);
+      if constexpr (Unit::SCALE_BYTES > 0) {
+        const u8* scales = Pass::scales(args, slot).row(tile.matrix, source);
+        copy_bulk(stage.scales(panel), scales + first_unit * Unit::SCALE_BYTES,
+                  units * Unit::SCALE_BYTES, filled, tile.streams);
+      }
     } else {
       for (int unit = 0; unit < units; unit += BOX_UNITS) {
         copy_box(stage.codes(panel, unit), &Pass::codes(args, slot), tile.matrix, source * 64,
@@ -937,7 +955,7 @@ __device__ inline void copy_in_bulk(const Arguments& args, const Tile& tile, Sta
 
 template <class Pass>
 __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ring) {
-  RowCopier<TOKENS, Pass::K, STAGE_UNITS, COPY_THREADS, true> rows;
+  RowCopier<TOKENS, Pass::K, STAGE_UNITS, COPY_THREADS, true, sizeof(Activation)> rows;
   const bool in_first_warp = !ALL_COPY || __shfl_sync(0xFFFFFFFF, threadIdx.x, 0) == MATH_THREADS;
   const auto locate = [&] {
     if constexpr (Pass::GATHERS) rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
@@ -969,9 +987,11 @@ __device__ inline void prefetch_weights(const Arguments& args, const Tile& tile)
     const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);
     if constexpr (Unit::PACKED) {
       const u8* codes = Pass::codes(args, slot).row(tile.matrix, source);
-      const u8* scales = Pass::scales(args, slot).row(tile.matrix, source);
       prefetch_bulk(codes + first * Unit::CODE_BYTES, count * Unit::CODE_BYTES);
-      prefetch_bulk(scales + first * Unit::SCALE_BYTES, count * Unit::SCALE_BYTES);
+      if constexpr (Unit::SCALE_BYTES > 0) {
+        const u8* scales = Pass::scales(args, slot).row(tile.matrix, source);
+        prefetch_bulk(scales + first * Unit::SCALE_BYTES, count * Unit::SCALE_BYTES);
+      }
     } else {
 #pragma unroll 1
       for (int unit = first; unit < first + count; unit += Stage<Pass>::SHARED_ROW) {
@@ -985,16 +1005,19 @@ __device__ inline void pin_all(float (&sums)[SLOTS][TOKENS / 2]) {
   UNROLL for (int i = 0; i < SLOTS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
 }
 
+// Rows of 128 bytes with the 128-byte swizzle, and 1,024 bytes from one 8 rows to the next.
+constexpr u64 LAYOUT = 1ULL << 62 | 64ULL << 32;
+
+__device__ inline u32 descriptor_start(const u8* rows) { return shared_address(rows) >> 4 & 0x3FFF; }
+
 // Adds the products of COUNT of the warpgroup's units of a stage, for the first USED tokens.
 // STEPS steps are decoded while the tensor cores read the ones before them. It is straight code
 // that ends with nothing in flight, since a loop would write registers that they are still reading.
 template <class Pass, int USED, int COUNT>
-__device__ inline void multiply_units(const UnitReader<Pass>& reader, Stage<Pass> stage, int number,
+__device__ inline void multiply_units(UnitReader<Pass>& reader, Stage<Pass> stage, int number,
                                       int first, float (&sums)[SLOTS][TOKENS / 2]) {
   constexpr int OWN = Pass::OWN_SLOTS, STEPS = SLOTS > 1 || TOKENS > 128 ? 1 : 2;
-  // Rows of 128 bytes with the 128-byte swizzle, and 1,024 bytes from one 8 rows to the next.
-  constexpr u64 LAYOUT = 1ULL << 62 | 64ULL << 32;
-  const u32 x = shared_address(stage.x(warpgroup() % SPLIT * UNITS + first)) >> 4 & 0x3FFF;
+  const u32 x = descriptor_start(stage.x(warpgroup() % SPLIT * UNITS + first));
   typename Pass::Unit units[OWN];
   reader.read(stage, number, first, units);
   if constexpr (Pass::GATHERS) fence_async_proxy();
@@ -1021,7 +1044,7 @@ __device__ inline void multiply_units(const UnitReader<Pass>& reader, Stage<Pass
 }
 
 template <class Pass, int USED>
-__device__ inline void consume_stages(const UnitReader<Pass>& reader, Ring& ring,
+__device__ inline void consume_stages(UnitReader<Pass>& reader, Ring& ring,
                                       float (&sums)[SLOTS][TOKENS / 2]) {
   constexpr int WHOLE = Pass::K_UNITS / STAGE_UNITS, REST = Pass::K_UNITS % STAGE_UNITS;
 #pragma unroll 1
@@ -1045,7 +1068,7 @@ __device__ inline void consume_stages(const UnitReader<Pass>& reader, Ring& ring
 template <class Pass>
 __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ring,
                                float (&sums)[SLOTS][TOKENS / 2]) {
-  UnitReader<Pass> reader;
+  UnitReader<Pass> reader(args, tile, first_stage());
   pin_all(sums);
   consume_stages<Pass, TOKENS>(reader, ring, sums);
 }
@@ -1142,4 +1165,4 @@ linear_kernel(const __grid_constant__ Arguments args) {
   }
 }
 
-}  // namespace mirgen::linear_7e125bb4
+}  // namespace mirgen::linear_a4054ff2

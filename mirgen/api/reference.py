@@ -77,4 +77,6 @@ def _write(array: np.ndarray, buffer: Buffer, placement: Placement, target: np.n
             # The kernel leaves the padding of the caller's own tiles alone.
             live = TILED.arrange(np.ones(shape, bool), bank)
             array = np.where(live.reshape(target.shape), array, target)
+    elif placement.layout.shared_rows > 1:
+        array = placement.layout.arrange(array, placement.bank)
     target.view(array.dtype)[...] = array.reshape(target.shape)

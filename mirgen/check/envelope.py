@@ -2,16 +2,13 @@
 
 import numpy as np
 
-from mirgen.ir.types import DType, e2m1, e8m0
-from mirgen.reference.numerics import Array
+from mirgen.ir.types import DType, e8m0
+from mirgen.reference.numerics import Array, unpack
 
 
 def elements_of(array: Array, dtype: DType) -> Array:
-    """The elements that an array stores, one for each half of a byte of FP4."""
-    if dtype is e2m1:
-        pairs = np.stack([array & 15, array >> 4], axis=-1)
-        array = pairs.reshape(*array.shape[:-1], 2 * array.shape[-1])
-    return array.view(dtype.numpy)
+    """The elements that an array stores, of which a byte may hold two."""
+    return (unpack(array, 4) if dtype.bits == 4 else array).view(dtype.numpy)
 
 
 def _ranks(elements: Array, dtype: DType) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from mirgen.check.roles import lookups, products, row_launches, weight_parameter
 from mirgen.ir.graph import reachable
 from mirgen.ir.layouts import LINEAR, layout_named
 from mirgen.ir.ops import Op
-from mirgen.ir.types import TENSOR_TYPES, DType, e8m0, f32
+from mirgen.ir.types import TENSOR_TYPES, DType, e8m0, f16
 from mirgen.reference.numerics import convert
 from mirgen.runtime.quantized import QuantizedTensor
 
@@ -112,19 +112,21 @@ def _extreme_quantized(
 ) -> QuantizedTensor[np.ndarray]:
     scales = value.scales.copy()
     rows = rng.random(scales.shape[:-1]) < 0.5
-    if value.format.scale is f32:
-        scales[rows] *= np.exp2(rng.uniform(-140, 120, scales[rows].shape))
+    if (dtype := value.format.scale).bits > 8:
+        low, high = (-140, 120) if dtype is not f16 else (-20, 10)
+        with np.errstate(over="ignore"):
+            scales[rows] = scales[rows] * np.exp2(rng.uniform(low, high, scales[rows].shape))
     else:
         scales[rows] = rng.integers(256, size=scales[rows].shape)
     if is_weight and value.format.scale is e8m0:
         scales[(scales > _LARGEST_SAFE_E8M0) & (scales < 255)] = _LARGEST_SAFE_E8M0
-    return QuantizedTensor(value.format, value.data, scales, value.global_scale)
+    return value._with_arrays(value.data, scales, *value._parts[2:])
 
 
 def with_other_layouts(arguments: dict[str, Any]) -> dict[str, Any]:
     """Each linear quantized tensor in its format's tiled or column layout."""
     return {
-        name: _other_layout(value) if _is_linear(value) else value
+        name: _other_layout(value) if _is_linear(value) and value.format.layouts[1:] else value
         for name, value in arguments.items()
     }
 

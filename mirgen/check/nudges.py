@@ -7,10 +7,17 @@ import numpy as np
 
 from mirgen.ir.graph import Node
 from mirgen.ir.ops import Op
-from mirgen.ir.types import f32
-from mirgen.reference.error_bounds import APPROXIMATE, function_error, product_error, sum_error
+from mirgen.ir.types import e4m3, f32
+from mirgen.reference.error_bounds import (
+    APPROXIMATE,
+    SMALLEST_SUBNORMAL,
+    e4m3_sum_error,
+    function_error,
+    product_error,
+    sum_error,
+)
 from mirgen.reference.numerics import Array
-from mirgen.reference.products import multiply
+from mirgen.reference.products import multiply, rows_of
 
 
 class Nudge:
@@ -43,8 +50,14 @@ class Nudge:
         return np.where(np.isfinite(error), error * np.clip(self._strength * shares, -1, 1), 0)
 
     def _product(self, node: Node, inputs: list[Array], exact: Array) -> Array:
-        magnitude = multiply(node.product, inputs, each=np.abs)
-        total = exact + self._share(product_error(inputs[0], magnitude))
+        magnitude = multiply(node, inputs, lambda x, weights: abs(x) @ abs(weights).T)
+        error = product_error(rows_of(node, inputs), magnitude)
+        if node.activation is e4m3:
+            error = error + multiply(node, inputs, e4m3_sum_error)
+        if node.product.takes_codes:
+            # The two scales are multiplied first, and that may underflow by itself.
+            error = error + inputs[0].shape[-1] * e4m3.largest**2 * SMALLEST_SUBNORMAL
+        total = exact + self._share(error)
         # Whether a partial sum overflows, and which way, depends on the order of the terms.
         outcome: Array | float = self._strength * np.inf
         if self._rng is not None:

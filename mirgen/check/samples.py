@@ -26,9 +26,9 @@ from mirgen.ir.dims import (
     term_of,
 )
 from mirgen.ir.formats import Format
-from mirgen.ir.layouts import GROUPED, PACKED
+from mirgen.ir.layouts import GROUPED, LINEAR, PACKED
 from mirgen.ir.parameters import Scalar, Tensor
-from mirgen.ir.types import DType, e4m3, e8m0, f32
+from mirgen.ir.types import DType, e4m3, f32
 from mirgen.layers.packing import pack
 from mirgen.runtime.quantized import QuantizedTensor
 
@@ -210,7 +210,7 @@ def _as_declared(
     format, arrangement = variant.settings[name]._plain, variant.settings[name]._arrangement
     q = _quantized(format, shape, rng)
     if format.global_scale and buffers[f"{name}.global_scale"].refusal:
-        q = QuantizedTensor(format, q.data, q.scales)
+        q = q._with_arrays(*q._parts[:-1], None)
     if arrangement is GROUPED:
         scale_rows = concrete(buffers[f"{name}.scales"].shape, sizes)[0]
         tiles = GROUPED.arrange(_quantized(format, (scale_rows, shape[-1]), rng).scales, False)
@@ -219,27 +219,38 @@ def _as_declared(
         return q
     with packer.selected():
         packed = pack(uploaded(q, packer))
-    return q._packed(packer.download(packed.data), packer.download(packed.scales), q.global_scale)
+    arrays = (None if one is None else packer.download(one) for one in packed._parts[:-1])
+    return q._packed(*arrays, q.global_scale)
 
 
 def _quantized(
     format: Format, shape: tuple[int, ...], rng: np.random.Generator
 ) -> QuantizedTensor[np.ndarray]:
     """Random codes, with scales that bring the largest near 1."""
-    *leading, length = shape
+    shapes, element = format.part_shapes(shape), format.element
+    blocks = format.part_layout("scales", LINEAR).stored_shape(shapes["scales"], len(shape) > 2)
 
     def codes(count: int) -> np.ndarray:
         data = rng.integers(256, size=count, dtype=np.uint8)
-        if format.element is e4m3:
+        if element is e4m3:
             data[data & 0x7F == 0x7F] = 0  # NaN
         return data
 
-    def scales(count: int) -> np.ndarray:
-        spread = np.exp2(rng.uniform(-1, 2, count))
-        own = (spread / format.element.largest).astype(np.float32).astype(format.scale.numpy)
-        return own.view(np.uint8) if format.scale in (e4m3, e8m0) else own
+    def stored(values: np.ndarray) -> np.ndarray:
+        return values.astype(np.float32).astype(format.scale.numpy).view(format.scale_storage.numpy)
 
-    data = _repeated(codes, (*leading, length // format.per_byte))
-    stored = _repeated(scales, (*leading, format.scale_columns(length)))
-    factor = _factors(shape[:1] if len(shape) > 2 else (1,), rng) if format.global_scale else None
-    return QuantizedTensor(format, data, stored, factor)
+    def scales(count: int) -> np.ndarray:
+        return stored(np.exp2(rng.uniform(-1, 2, count)) / element.largest)
+
+    def zeros(count: int) -> np.ndarray:
+        if format.zero == "offset":
+            return stored(rng.uniform(-1, 0, count))
+        return rng.integers(2**element.bits, size=count, dtype=np.uint8)
+
+    return QuantizedTensor(
+        format,
+        _repeated(codes, shapes["data"]),
+        _repeated(scales, blocks),
+        _factors(shape[:1] if len(shape) > 2 else (1,), rng) if format.global_scale else None,
+        zeros=_repeated(zeros, blocks) if format.zero else None,
+    )

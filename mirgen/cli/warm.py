@@ -25,7 +25,6 @@ from mirgen.cli.selection import (
 )
 from mirgen.compiler.tuning.file import Tuning, read_tuning
 from mirgen.errors import MirgenError, either
-from mirgen.ir.formats import WEIGHT_FORMATS
 from mirgen.packages.loader import Package
 from mirgen.packages.manifest import MANIFEST
 from mirgen.packages.records import read_record
@@ -137,12 +136,12 @@ def _model_variants(path: Path, quantize: str | None) -> list[Variant]:
     # The layers load the stock package, which `generate` must be able to do without.
     from mirgen.layers.checkpoints.model_paths import model_path
     from mirgen.layers.checkpoints.model_variants import model_notes, model_variants
+    from mirgen.layers.checkpoints.quantization_settings import KNOWN_FORMATS
 
-    formats = {one.name: one for one in WEIGHT_FORMATS}
-    if quantize and quantize.lower() not in formats:
-        raise MirgenError(f"--quantize must be {either(list(formats))}, not {quantize!r}")
+    if quantize and quantize.lower() not in KNOWN_FORMATS:
+        raise MirgenError(f"--quantize must be {either(list(KNOWN_FORMATS))}, not {quantize!r}")
     path = model_path(path)
-    variants = model_variants(path, formats.get((quantize or "").lower()))
+    variants = model_variants(path, KNOWN_FORMATS.get((quantize or "").lower()))
     for note in model_notes(path):
         typer.echo(note)
     return variants

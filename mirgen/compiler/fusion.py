@@ -7,11 +7,14 @@ from typing import Any
 
 import attrs
 
+from mirgen.ir.dims import Shape, static_size
 from mirgen.ir.graph import Buffer, Grouping, Node, Product, RowLaunch, Store, reachable
 from mirgen.ir.layouts import LINEAR
 from mirgen.ir.ops import ELEMENTWISE, REDUCTIONS, Op
 
 MAX_PRODUCTS = 2
+# The neighbouring columns that a thread of an epilogue takes, and the most that it can reduce.
+EPILOGUE_WIDTH, MAX_SPAN = 8, 128
 
 
 @attrs.frozen
@@ -31,7 +34,7 @@ def jobs_of(launch: RowLaunch) -> list[Job]:
     products = products_in(launch.roots)
     uses = [products_in([store.value]) for store in launch.stores]
     apart = all(len(used) == 1 for used in uses)
-    if not apart or same_rows(products[0].inputs[0], products[-1].inputs[0]):
+    if not apart or same_rows(products[0], products[-1]):
         return [Job(launch.stores, tuple(products))]
     return [
         Job(
@@ -44,9 +47,19 @@ def jobs_of(launch: RowLaunch) -> list[Job]:
     ]
 
 
-def same_rows(x: Node, other: Node) -> bool:
+def row_operands(product: Node) -> list[Node]:
+    named = product.product.named(product.inputs)
+    return [named[name] for name in ("x", "x_scales") if name in named]
+
+
+def same_rows(product: Node, other: Node) -> bool:
+    own, others = row_operands(product), row_operands(other)
+    return len(own) == len(others) and all(map(_is_same, own, others))
+
+
+def _is_same(x: Node, other: Node) -> bool:
     if x.op is other.op is Op.GATHER:
-        return x.inputs[1] is other.inputs[1] and same_rows(x.inputs[0], other.inputs[0])
+        return x.inputs[1] is other.inputs[1] and _is_same(x.inputs[0], other.inputs[0])
     return x.op is other.op is Op.LOAD and x.buffer is other.buffer
 
 
@@ -58,47 +71,96 @@ def obstacles(launch: RowLaunch) -> list[Node]:
     grouping = products[0].product.grouping
     own = {grouping.group, grouping.member, grouping.matrix} if grouping else set()
     # One thread would have to do these alone, for every few values of the result.
-    side_roots = [*launch.roots, *(product.inputs[0] for product in products)]
+    side_roots = [*launch.roots, *(one for product in products for one in row_operands(product))]
     side_roots += [grouping.rows, grouping.offsets, grouping.indices] if grouping else []
-    side = reachable(side_roots, own | set(products))
-    slow = [
-        node
-        for node in side
-        if node not in own and (node.op in REDUCTIONS or node.op is Op.FIND_GROUP)
-    ]
-    if not _is_one_kernel(launch, products):
+    local = _local_values(launch, products)
+    if local is None or not _is_one_kernel(launch, products, local):
         return products
-    return slow
+    return [
+        node
+        for node in reachable(side_roots, own | set(products))
+        if node not in own and node not in local and node.op in REDUCTIONS | {Op.FIND_GROUP}
+    ]
 
 
-def _is_one_kernel(launch: RowLaunch, products: Sequence[Node]) -> bool:
-    first = products[0]
-    kind = (first.shape, first.product.grouping, first.inputs[0].dtype)
-    if len(products) > MAX_PRODUCTS or any(
-        (one.shape, one.product.grouping, one.inputs[0].dtype) != kind for one in products
-    ):
-        return False
+def reduced_span(launch: RowLaunch) -> int:
+    """The most neighbouring columns that a product's own kernel reduces to one value."""
+    local = _local_values(launch, products_in(launch.roots)) or ()
+    return max((int(one.inputs[0].shape[-1]) for one in local if one.op in REDUCTIONS), default=1)
+
+
+def _local_values(launch: RowLaunch, products: Sequence[Node]) -> set[Node] | None:
+    """What a thread has only at its own position: the sums, and memory that others overwrite.
+
+    None if some thread would need such a value at another's position.
+    """
     written = {store.buffer for store in launch.stores}
     scattered = {store.buffer for store in launch.stores if store.at is not None}
-    # What a thread has only at its own position: the sums, and memory that others overwrite.
     local: set[Node] = set()
     for node in reachable(launch.roots):
-        uses = not local.isdisjoint(node.inputs)
-        if (uses and node.op not in ELEMENTWISE) or (
-            node.op is Op.LOAD and node.buffer in scattered
-        ):
-            return False
-        if uses or node.op is Op.PRODUCT or (node.op is Op.LOAD and node.buffer in written):
+        if node.op is Op.LOAD and node.buffer in written:
+            if node.buffer in scattered or node.shape != products[0].shape:
+                return None
             local.add(node)
+        elif not local.isdisjoint(node.inputs):
+            if node.op not in ELEMENTWISE and not _stays_in_place(node, products[0].shape):
+                return None
+            local.add(node)
+        elif node.op is Op.PRODUCT:
+            local.add(node)
+    return local
+
+
+def _stays_in_place(node: Node, shape: Shape) -> bool:
+    """Whether each element stands for a run of the product's columns, as in quantizing it."""
+    run, source = _run_of(node, shape), node.inputs[0]
+    if run is None:
+        return False
+    if node.op in REDUCTIONS:
+        is_last = node.axis == len(node.shape) - 1 > 0
+        return is_last and _run_of(source, shape) == 1 and run >= EPILOGUE_WIDTH
+    if node.op is Op.VIEW:
+        is_kept = all(walk == (0, 1) for walk in node.walks[:-1])
+        return is_kept and source.shape == (*node.shape[:-1], 1)
+    if node.op is Op.ENCODE:
+        # A thread's values must share one divisor.
+        return (node.format.block_columns or 0) % EPILOGUE_WIDTH == 0
+    return node.op in (Op.RESHAPE, Op.PACK, Op.DECODE)
+
+
+def _run_of(node: Node, shape: Shape) -> int | None:
+    """The columns of a product for each element of `node`, if a tile holds whole runs of them."""
+    rows, columns = shape
+    is_static = all(isinstance(size, int) for size in (columns, *node.shape[1:]))
+    if not is_static or node.shape[:1] != (rows,) or columns % EPILOGUE_WIDTH:
+        return None
+    run, rest = divmod(int(columns), static_size(node.shape[1:]))
+    return None if rest or MAX_SPAN % run else run
+
+
+def _is_one_kernel(launch: RowLaunch, products: Sequence[Node], local: set[Node]) -> bool:
+    first = products[0]
+    kind = (first.shape, first.product.grouping, first.activation)
+    if len(products) > MAX_PRODUCTS or any(
+        (one.shape, one.product.grouping, one.activation) != kind for one in products
+    ):
+        return False
     member = first.product.grouping.member if first.product.grouping else None
     return all(
-        store.value.shape == first.shape
-        and store.buffer.layout is LINEAR
+        _suits_epilogue(store, first.shape)
         and products_in([store.value])
         and store.mask is member
         and (store.at is None or (store.at not in local and store.at.shape == first.shape[:1]))
         for store in launch.stores
     )
+
+
+def _suits_epilogue(store: Store, shape: Shape) -> bool:
+    run = 1 if store.value.shape == shape else _run_of(store.value, shape)
+    if run is None or len(store.value.shape) != 2:
+        return False
+    # Other layouts are stored an element at a time.
+    return store.buffer.layout is LINEAR or run >= EPILOGUE_WIDTH
 
 
 def park(

@@ -32,7 +32,7 @@ from mirgen.plan.kernels import Field, Kernel
 
 _MARK = re.compile("\0(\\d+)\0")
 _TEMPLATE_NAMES = frozenset({"signature", "block", "self", "loop", "true", "false", "none"})
-_PARTS = {"data": LINEAR, "scales": ANY_SCALES, "global_scale": FACTOR}
+_PARTS = {"data": LINEAR, "scales": ANY_SCALES, "zeros": ANY_SCALES, "global_scale": FACTOR}
 
 
 @attrs.frozen
@@ -150,6 +150,11 @@ def _fields(program: Program, launch: TemplateLaunch) -> Fields:
     fields = Fields("", frozenset(), ())
     spanning = program.declaration.spanning_dims(program.settings)
     for name, given in launch.inputs.items():
+        if given.layout.shared_rows > 1:
+            raise declaration.location.error(
+                f"a template cannot take {name.partition('.')[0]}, whose rows share their scales; "
+                "declare its data and scales as plain tensors"
+            )
         tensor = declaration.tensors[name.partition(".")[0]]
         hint = name.replace(".", "_")
         buffer = attrs.evolve(given, layout=_layout(name, tensor, launch))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Generic, Literal, TypeAlias, TypeVar
 
 import attrs
 
 from mirgen.ir.declaration import Declaration, Settings
 from mirgen.ir.dims import Shape, Size, Term
+from mirgen.ir.elements import Element
 from mirgen.ir.formats import Format
 from mirgen.ir.layouts import LINEAR, Layout
 from mirgen.ir.locations import Location
@@ -38,6 +39,8 @@ class Buffer:
     # Whether a launch stores only some of it, and whether mirgen then zeroes what it allocates.
     partial: bool = False
     zeroed: bool = False
+    # Whether a later step reduces over its rows, so that none may be left undefined.
+    is_read_whole: bool = False
     # For a global scale that the caller must leave out: why.
     refusal: str = ""
     # For a pipeline's intermediate result: that of the value stored.
@@ -74,9 +77,17 @@ class Node:
     # A start and a step for each axis. A step of 0 broadcasts.
     walks = _Detail[tuple[tuple[int, int], ...]](Op.VIEW)
     axis = _Detail[int](Op.CONCAT, Op.GATHER, *REDUCTIONS)
-    element = _Detail[DType](Op.DECODE, Op.E8M0_RCEIL, Op.E8M0_FLOOR)
+    element = _Detail[Element](Op.DECODE, Op.PACK, Op.E8M0_RCEIL, Op.E8M0_FLOOR)
     format = _Detail[Format](Op.ENCODE)
     product = _Detail["Product"](Op.PRODUCT)
+
+    @property
+    def activation(self) -> DType:
+        """The type that the tensor cores multiply, for a product."""
+        format = self.product.x_format
+        if format and self.product.takes_codes:
+            return format.parts["data"].dtype
+        return self.inputs[0].dtype
 
 
 @attrs.frozen
@@ -105,8 +116,19 @@ class Grouping:
 
 @attrs.frozen
 class Product:
+    """Of the weights' `format`, and of x's if that was quantized."""
+
     format: Format | None
     grouping: Grouping | None
+    # The names of its node's first inputs: "x", the weight's "data", and those of the weight's
+    # "scales", its "zeros" and "x_scales" that it applies itself.
+    operands: tuple[str, ...]
+    x_format: Format | None
+    # Whether x is that format's codes, and not their values in bf16.
+    takes_codes: bool
+
+    def named(self, inputs: Sequence[T]) -> dict[str, T]:
+        return dict(zip(self.operands, inputs, strict=False))
 
 
 @attrs.frozen

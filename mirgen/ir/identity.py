@@ -8,11 +8,11 @@ from typing import Any
 import attrs
 
 from mirgen.ir.formats import FORMATS, Format
-from mirgen.ir.types import TENSOR_TYPES, DType, e2m1, e8m0
+from mirgen.ir.types import PART_TYPES, TENSOR_TYPES, DType
 
 # The values that their word alone brings back.
 STOCK_VALUES: dict[str, DType | Format] = {
-    **{repr(one): one for one in (*TENSOR_TYPES, e2m1, e8m0)},
+    **{repr(one): one for one in (*TENSOR_TYPES, *PART_TYPES)},
     **{repr(one): one for plain in FORMATS for one in (plain, plain.packed, plain.grouped)},
 }
 

@@ -24,8 +24,10 @@ class Layout:
     is_tiled = False
     # Whether only a matrix product can read it, so that an argument in it is a variant of its own.
     is_for_products = False
+    # So many neighbouring rows share their elements.
+    shared_rows = 1
 
-    def __init__(self, name: str, **traits: bool) -> None:
+    def __init__(self, name: str, **traits: int) -> None:
         self.name = name
         vars(self).update(traits)
         self.by_name[name] = self
@@ -61,7 +63,13 @@ class Layout:
 
 
 def layout_named(name: str) -> Layout:
+    if name not in Layout.by_name and (rows := name.removeprefix("blocked")).isdecimal():
+        return _Blocked(name, shared_rows=int(rows))
     return Layout.by_name[name]
+
+
+def blocked(rows: int) -> Layout:
+    return layout_named(f"blocked{rows}")
 
 
 def matrices_and_rows(shape: Sizes, bank: bool) -> tuple[Any, Any]:
@@ -93,6 +101,24 @@ class _Column(Layout):
         rows = range(int(bank), len(shape) - 1)
         in_order = all(shape[axis] == 1 or strides[axis] == wanted[axis] for axis in rows)
         return not math.prod(shape) or (in_order and strides[-1] % self.ALIGNMENT == 0)
+
+
+class _Blocked(Layout):
+    """One row for each block of rows, of which a matrix's last may be partial."""
+
+    is_described = True
+
+    def stored_shape(self, shape: Sizes, bank: bool) -> Sizes:
+        matrices, rows = matrices_and_rows(shape, bank)
+        return (*[matrices] * bank, _whole(rows, self.shared_rows), shape[-1])
+
+    def arrange(self, linear: np.ndarray, bank: bool) -> np.ndarray:
+        rows = linear.reshape(*matrices_and_rows(linear.shape, bank), linear.shape[-1])
+        return rows[:, :: self.shared_rows].reshape(self.stored_shape(linear.shape, bank)).copy()
+
+    def to_linear(self, array: np.ndarray, shape: Sizes, bank: bool) -> np.ndarray:
+        blocks = np.arange(matrices_and_rows(shape, bank)[1]) // self.shared_rows
+        return array.take(blocks, axis=-2).reshape(shape)
 
 
 class _Tiled(Layout):
@@ -134,7 +160,7 @@ COLUMN = _Column("column")
 TILED = _Tiled("tiled")
 # One tiled matrix, in which each group starts a new row of tiles.
 GROUPED = _Tiled("grouped", is_for_products=True)
-# Both arrays of a weight, as its format's `packing` orders them.
+# A weight's codes, and perhaps its scales, as its format's `packing` orders them.
 PACKED = Layout("packed", is_for_products=True)
 
 # These three say how an argument is read, whatever array the caller has.

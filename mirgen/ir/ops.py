@@ -27,7 +27,9 @@ class Op(StrEnum):
     # Takes the values, and for each its block's largest magnitude after the block's divisor, or
     # after its e8m0 byte where the format `divides_exactly`.
     ENCODE = auto()  # format
-    # Takes x, the weight's arrays, and with groups each row's matrix.
+    # Codes, as floats that are whole numbers, to bytes.
+    PACK = auto()  # element
+    # Takes its operands, and with groups each row's matrix.
     PRODUCT = auto()  # product
     # Each row's group, or -1. Takes the groups' rows and offsets.
     FIND_GROUP = auto()

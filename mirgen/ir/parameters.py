@@ -37,6 +37,8 @@ class Choice:
         value = _plain(value)
         if self.accepts is not None and isinstance(value, self.accepts):
             return True
+        if isinstance(value, Format):
+            return any(value._is_like(_plain(own)) for own in self.values)
         # True equals 1, but would be another variant.
         return any(type(value) is type(own) and value == _plain(own) for own in self.values)
 

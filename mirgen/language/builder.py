@@ -11,16 +11,19 @@ import attrs
 
 from mirgen.ir.declaration import Declaration
 from mirgen.ir.dims import Extent, Shape, Size, Term, run_time_axes, show_shape, static_size
+from mirgen.ir.formats import Format
 from mirgen.ir.graph import (
     Buffer,
     Grouping,
     Node,
+    Role,
     RowLaunch,
     Store,
     TemplateLaunch,
     Truth,
     reachable,
 )
+from mirgen.ir.layouts import LINEAR, Layout
 from mirgen.ir.locations import location_of, mistake, spec_frame
 from mirgen.ir.ops import BITWISE, MOVES, ON_ANY_NUMBER, Op
 from mirgen.ir.types import DType
@@ -46,6 +49,8 @@ class Builder:
         self.names: dict[Node, str] = {}
         # Stores that must be in memory before the pending launch starts.
         self.early_stores: list[Store] = []
+        # What those stores left for a product, so that the next of the same x finds it there.
+        self.kept_rows: dict[object, Any] = {}
         self.requirements: dict[Term, str] = {}
         # For each mg.Groups by number: its rows and matrices, or the error if they never show.
         self.groups_made = 0
@@ -91,7 +96,8 @@ class Builder:
             raise mistake(f"{store.buffer.name} mixes values of different mg.Groups")
         buffer = store.buffer
         if buffer.role != "mutable":
-            buffer.zeroed = used[0].zero_rest and (buffer.zeroed or not buffer.partial)
+            is_zeroed = used[0].zero_rest and (buffer.zeroed or not buffer.partial)
+            buffer.zeroed = is_zeroed or buffer.is_read_whole
             buffer.partial = True
         return attrs.evolve(store, mask=used[0].member)
 
@@ -136,8 +142,10 @@ def add(
     nodes = builder.nodes
     if len(nodes) >= MAX_NODES:
         raise mistake(f"the graph has more than {MAX_NODES:,} nodes; split the operator")
-    if static_size(shape) > MAX_STATIC_SIZE:
-        raise mistake(f"the static axes of {show_shape(shape)} hold more than 2^30 elements")
+    # A product finds its weights by itself, so only other uses of a parameter count.
+    for used in (shape, *(node.shape for node in inputs if op is not Op.PRODUCT)):
+        if op is not Op.LOAD and static_size(used) > MAX_STATIC_SIZE:
+            raise mistake(f"the static axes of {show_shape(used)} hold more than 2^30 elements")
     if any(node.number >= len(nodes) or nodes[node.number] is not node for node in inputs):
         raise mistake("this value was kept from another operator or variant")
     frame = spec_frame()
@@ -156,8 +164,34 @@ def _inherited_truth(op: Op, inputs: Sequence[Node]) -> Truth:
     return "count" if op is Op.ADD or "count" in truths else "truth"
 
 
+def new_buffer(
+    name: str, dtype: DType, shape: Shape, role: Role, layout: Layout = LINEAR
+) -> Buffer:
+    buffers = current().buffers
+    taken = {buffer.name for buffer in buffers}
+    names = (name if count == 1 else f"{name}{count}" for count in range(1, len(taken) + 2))
+    buffer = Buffer(next(one for one in names if one not in taken), dtype, shape, role, layout)
+    buffers.append(buffer)
+    return buffer
+
+
 def load(buffer: Buffer) -> Node:
     return add(Op.LOAD, (), buffer.shape, buffer.dtype, buffer, buffer.truth)
+
+
+def keep_early(
+    node: Node, name: str, is_read_whole: bool = False, quantized: tuple[Format, int] | None = None
+) -> Node:
+    """Has `node` stored by a launch of its own, ahead of the pending one, and loads it again."""
+    state = current()
+    made = {store.buffer for store in state.early_stores}
+    if any(one.op is Op.LOAD and one.buffer in made for one in reachable([node])):
+        state.flush_early(state.callers[-1])
+    buffer = new_buffer(name, node.dtype, node.shape, "temporary")
+    # A product never stores what it makes of rows in no group.
+    buffer.partial, buffer.is_read_whole = True, is_read_whole
+    state.early_stores.append(Store(buffer, node, quantized=quantized))
+    return load(buffer)
 
 
 def reshape(node: Node, shape: Shape) -> Node:

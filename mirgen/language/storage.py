@@ -10,32 +10,23 @@ import attrs
 from mirgen.ir.declaration import Settings
 from mirgen.ir.dims import Shape, resolve, show_shape, static_size, term_of
 from mirgen.ir.formats import Format
-from mirgen.ir.graph import Buffer, Node, QuantizedBuffers, Result, Role, Store, reachable
-from mirgen.ir.layouts import ANY_SCALES, FACTOR, GROUPED, IDS, LINEAR, PACKED, TILED, Layout
+from mirgen.ir.graph import Buffer, Node, QuantizedBuffers, Result, Role, Store
+from mirgen.ir.layouts import ANY_SCALES, FACTOR, GROUPED, IDS, LINEAR, TILED, Layout
 from mirgen.ir.locations import mistake
 from mirgen.ir.names import check_name
 from mirgen.ir.ops import Op
 from mirgen.ir.parameters import Tensor
 from mirgen.ir.types import DType, comparison, f32, u8
 from mirgen.language import builder, elementwise
+from mirgen.language.builder import new_buffer
 from mirgen.language.functions import concat
-from mirgen.language.quantization import Parts, Quantized, check_format
+from mirgen.language.quantization import Quantized, check_format
+from mirgen.language.recipes import Parts
 from mirgen.language.scattering import Scattered
 from mirgen.language.values import Value, node_of
 
 # A named tuple has these already.
 _TUPLE_METHODS = frozenset({"count", "index"})
-
-
-def new_buffer(
-    name: str, dtype: DType, shape: Shape, role: Role, layout: Layout = LINEAR
-) -> Buffer:
-    buffers = builder.current().buffers
-    taken = {buffer.name for buffer in buffers}
-    names = (name if count == 1 else f"{name}{count}" for count in range(1, len(taken) + 2))
-    buffer = Buffer(next(one for one in names if one not in taken), dtype, shape, role, layout)
-    buffers.append(buffer)
-    return buffer
 
 
 def resolve_shape(name: str, axes: Shape) -> Shape:
@@ -63,21 +54,23 @@ def argument(name: str, tensor: Tensor, settings: Settings, spanning: frozenset[
     type, arrangement = type._plain, type._arrangement
     check_format(type, shape)
     shapes = type.part_shapes((*shape[:-1], int(shape[-1])))
-    layouts = {
-        "data": PACKED if arrangement is PACKED else LINEAR,
-        "scales": arrangement or ANY_SCALES,
-    }
-    data, scales = (
-        part(f".{key}", type.parts[key].storage, own, role, layouts[key])
+    arrays = {
+        key: part(f".{key}", type.parts[key].storage, own, role, _as_read(type, key, arrangement))
         for key, own in shapes.items()
-    )
+    }
     factor = sole = None
     if type.global_scale:
         several = spans or len(shape) > 2
         factor = part(".global_scale", f32, shape[:1] if several else (), "input", FACTOR)
         if spans and len(shape) == 2:
             sole = part(".sole_global_scale", f32, (), "input", FACTOR)
-    return Quantized(Parts(type, data, scales, factor, sole_factor=sole, arrangement=arrangement))
+    return Quantized(Parts(type, arrays, factor, sole_factor=sole, arrangement=arrangement))
+
+
+def _as_read(format: Format, part: str, arrangement: Layout | None) -> Layout:
+    """Scales and zeros may come with any strides."""
+    layout = format.part_layout(part, arrangement or LINEAR)
+    return ANY_SCALES if layout is LINEAR and part != "data" else layout
 
 
 def keyed(returned: Any) -> dict[str, Any]:
@@ -102,13 +95,15 @@ def keep(value: Value, name: str, role: Role) -> Result:
     if not isinstance(value, Quantized) or value._parts.layout is None:
         return _keep_node(node_of(value), name, role)
     parts = value._parts
-    layout, quantized = value._parts.layout, (parts.format, value.shape[-1])
-    kept = {"data": _keep_node(parts.data._node, f"{name}.data", role, LINEAR, quantized)}
-    if layout is GROUPED:
-        kept["scales"] = _keep_grouped_scales(parts, f"{name}.scales", role, quantized)
-        return QuantizedBuffers(parts.format, layout, False, kept)
-    kept["scales"] = _keep_node(parts.scales._node, f"{name}.scales", role, layout, quantized)
-    kept["scales"].bank = parts.bank
+    layout, quantized = value._parts.layout, parts.blocks
+    kept = {}
+    for part, array in parts.arrays.items():
+        own = parts.format.part_layout(part, layout)
+        if own is GROUPED:
+            kept[part] = _keep_grouped_scales(parts, f"{name}.{part}", role, quantized)
+        else:
+            kept[part] = _keep_node(array._node, f"{name}.{part}", role, own, quantized)
+            kept[part].bank = parts.bank and part != "data"
     if parts.factor is not None:
         node = parts.factor._node
         # The caller's own global scale is passed on, with no copy.
@@ -117,19 +112,6 @@ def keep(value: Value, name: str, role: Role) -> Result:
             node.buffer if passes else _keep_node(node, f"{name}.global_scale", role)
         )
     return QuantizedBuffers(parts.format, layout, parts.bank, kept)
-
-
-def keep_early(node: Node, name: str) -> Node:
-    """Has `node` stored by a launch of its own, ahead of the pending one, and loads it again."""
-    state = builder.current()
-    made = {store.buffer for store in state.early_stores}
-    if any(one.op is Op.LOAD and one.buffer in made for one in reachable([node])):
-        state.flush_early(state.callers[-1])
-    buffer = new_buffer(name, node.dtype, node.shape, "temporary")
-    # A product never stores what it makes of rows in no group.
-    buffer.partial = True
-    state.early_stores.append(Store(buffer, node))
-    return builder.load(buffer)
 
 
 def _keep_scattered(value: Scattered, name: str, role: Role) -> Buffer:
@@ -142,7 +124,7 @@ def _keep_scattered(value: Scattered, name: str, role: Role) -> Buffer:
 
 
 def _keep_grouped_scales(
-    parts: Parts, name: str, role: Role, quantized: tuple[Format, int]
+    parts: Parts, name: str, role: Role, quantized: tuple[Format, int] | None
 ) -> Buffer:
     """The buffer has whole tiles of columns, so that the stores write all of their padding."""
     places, scales = parts.places, parts.scales._node
@@ -193,7 +175,8 @@ def read(result: Result) -> Value:
     if isinstance(result, Buffer):
         return Value(builder.load(result))
     own = {name: read(buffer) for name, buffer in result.parts.items()}
-    parts = Parts(result.format, own["data"], own["scales"], own.get("global_scale"))
+    factor = own.pop("global_scale", None)
+    parts = Parts(result.format, own, factor)
     arrangement = result.layout if result.layout.is_for_products else None
     return Quantized(
         attrs.evolve(parts, layout=result.layout, bank=result.bank, arrangement=arrangement)
@@ -205,7 +188,7 @@ def buffers_behind(value: Value) -> dict[str, Buffer] | None:
     nodes = {}
     if isinstance(value, Quantized):
         parts = value._readable
-        nodes = {".data": parts.data._node, ".scales": parts.scales._node}
+        nodes = {f".{name}": array._node for name, array in parts.arrays.items()}
         if parts.factor is not None:
             nodes[".global_scale"] = parts.factor._node
     elif value._node.op is not Op.LOAD or not _is_rearranged(value._node.buffer.layout):

@@ -234,7 +234,7 @@ def _launch_template(
         name = f"{declaration.name}.{key}".rstrip(".")
         shape = storage.resolve_shape(name, tensor.axes(settings))
         dtype = declaration.output_type(tensor, settings)
-        outputs[key] = storage.new_buffer(name, dtype, shape, "temporary")
+        outputs[key] = builder.new_buffer(name, dtype, shape, "temporary")
     launch = TemplateLaunch(declaration, settings, sizes, values, inputs, outputs)
     state.launch(launch, list(values.values()), written)
     return {key: storage.read(buffer) for key, buffer in outputs.items()}

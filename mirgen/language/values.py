@@ -86,8 +86,13 @@ class Value:
 
     @property
     def scales(self) -> Value:
-        """A quantized tensor's scales as stored, in rows and columns whatever the layout."""
+        """A quantized tensor's scales as stored, with a row for each of its rows in any layout."""
         raise self._not_quantized("scales")
+
+    @property
+    def zeros(self) -> Value:
+        """A quantized tensor's zero points or offsets, in the shape of its scales."""
+        raise self._not_quantized("zeros")
 
     @property
     def global_scale(self) -> Value:

@@ -4,8 +4,8 @@ from typing import Any
 
 import attrs
 
-from mirgen.errors import MirgenError, either
-from mirgen.ir.formats import WEIGHT_FORMATS
+from mirgen.errors import MirgenError
+from mirgen.ir.formats import Format
 from mirgen.ir.layouts import GROUPED
 from mirgen.runtime.arrays import adopt, device_name, library_of
 from mirgen.runtime.quantized import QuantizedTensor
@@ -22,8 +22,7 @@ class Facts:
 
 def _facts(name: str, value: Any) -> Facts:
     if isinstance(value, QuantizedTensor):
-        known = value.format in WEIGHT_FORMATS and value._layout is not GROUPED
-        type_name = value.format.name if known else f"{value.layout} {value.format}"
+        type_name = f"{value.layout} {value.format}"
         return attrs.evolve(_facts(name, value.data), shape=value.shape, type=type_name)
     value = adopt(value)
     library = library_of(type(value))
@@ -35,9 +34,9 @@ def _facts(name: str, value: Any) -> Facts:
 
 def check_weight(name: str, weight: Any, axes: tuple[str, ...]) -> Facts:
     facts = _facts(name, weight)
-    known = ["bf16", "f16", *map(repr, WEIGHT_FORMATS)]
-    if facts.type not in known:
-        raise MirgenError(f"{name} is {facts.type}, but must be {either(known)}")
+    is_quantized = isinstance(weight, QuantizedTensor) and weight._layout is not GROUPED
+    if not is_quantized and facts.type not in ("bf16", "f16"):
+        raise MirgenError(f"{name} is {facts.type}, but must be bf16, f16 or a quantized weight")
     if len(facts.shape) != len(axes) or 0 in facts.shape:
         raise MirgenError(f"{name} has shape {facts.shape}, but must be [{', '.join(axes)}]")
     return facts
@@ -51,6 +50,21 @@ def check_fit(facts: Facts, shape: tuple[int, ...], first: Facts) -> None:
     if facts.device != first.device:
         here, there = device_name(facts.device), device_name(first.device)
         raise MirgenError(f"{facts.name} is on {here}, but {first.name} is on {there}")
+
+
+def check_input_format(format: object, *weights: Facts) -> None:
+    if format is None:
+        return
+    if not isinstance(format, Format) or format._arrangement:
+        raise MirgenError(f"input_format must be a format such as mg.fp8_row, not {format!r}")
+    for weight in weights:
+        if weight.type == "f16":
+            raise MirgenError(f"{weight.name} is f16, but quantized rows need bf16 or a format")
+        if not format.fits(weight.shape[-1]):
+            raise MirgenError(
+                f"input_format {format} needs rows of a multiple of {format.row_multiple}, "
+                f"but {weight.name} takes rows of {weight.shape[-1]}"
+            )
 
 
 def check_bias(name: str, bias: Any, shape: tuple[int, ...], weight: Facts) -> None:

@@ -7,7 +7,7 @@ import mirgen as mg
 from mirgen import ops
 from mirgen.ir.parameters import is_int
 from mirgen.layers.activations import SwiGLU
-from mirgen.layers.checks import check_bias, check_fit, check_weight
+from mirgen.layers.checks import check_bias, check_fit, check_input_format, check_weight
 from mirgen.layers.packing import pack
 from mirgen.runtime.arrays import library_of
 from mirgen.specs.dispatch import experts, first_id
@@ -22,6 +22,7 @@ class MoE:
 
     `gate` and `up` are `[E, I, H]` and `down` is `[E, H, I]`, as any view and in any weight format.
     `activation` is a function of two `mg.Value`s, the gate and up products, and is fused.
+    With `input_format`, the rows that go into each product are first quantized to that format.
     """
 
     def __init__(
@@ -34,18 +35,22 @@ class MoE:
         down_bias: Any = None,
         activation: Activation = _PLAIN_SWIGLU,
         first_expert: int = 0,
+        *,
+        input_format: mg.Format | None = None,
     ) -> None:
         try:
-            self._x_type = _check_weights(gate, up, down, gate_bias, up_bias, down_bias)
+            biases = gate_bias, up_bias, down_bias
+            self._x_type = _check_weights(gate, up, down, *biases, input_format)
             _check_options(activation, first_expert)
         except mg.MirgenError as error:
             raise mg.MirgenError(f"MoE: {error}") from None
-        self.gate, self.up, self.down = pack(gate), pack(up), pack(down)
+        self.gate, self.up, self.down = (pack(one, input_format) for one in (gate, up, down))
         self.gate_bias, self.up_bias, self.down_bias = (
-            None if bias is None else pack(bias) for bias in (gate_bias, up_bias, down_bias)
+            None if bias is None else pack(bias) for bias in biases
         )
         self.activation = activation
         self.first_expert = first_expert
+        self.input_format = input_format
 
     def __call__(
         self,
@@ -58,11 +63,18 @@ class MoE:
         stream: Any = None,
     ) -> Any:
         """Each token's sum of its experts' outputs times `routing`. Other ids add nothing."""
+        # The operators' default is the same function, and is what `mirgen warm` compiles.
+        activation = None if self.activation == _PLAIN_SWIGLU else self.activation
+        if self.input_format is not None:
+            return ops.quantized_moe(
+                x, ids, routing, self.gate, self.up, self.down,
+                self.gate_bias, self.up_bias, self.down_bias, activation=activation,
+                input_format=self.input_format, first_expert=self.first_expert, out_dtype=out_dtype,
+                out=out, stream=stream, workspace=workspace,
+            )  # fmt: skip
         return ops.moe(
             x, ids, routing, self.gate, self.up, self.down,
-            self.gate_bias, self.up_bias, self.down_bias,
-            # The operator's default is the same function, and is what `mirgen warm` compiles.
-            activation=None if self.activation == _PLAIN_SWIGLU else self.activation,
+            self.gate_bias, self.up_bias, self.down_bias, activation=activation,
             first_expert=self.first_expert, out_dtype=out_dtype,
             out=out, stream=stream, workspace=workspace,
         )  # fmt: skip
@@ -91,7 +103,13 @@ class MoE:
 
 
 def _check_weights(
-    gate: Any, up: Any, down: Any, gate_bias: Any, up_bias: Any, down_bias: Any
+    gate: Any,
+    up: Any,
+    down: Any,
+    gate_bias: Any,
+    up_bias: Any,
+    down_bias: Any,
+    input_format: object,
 ) -> mg.DType:
     """Returns a type that x may have."""
     first = check_weight("gate", gate, ("E", "I", "H"))
@@ -105,6 +123,7 @@ def _check_weights(
     check_bias("gate_bias", gate_bias, (count, intermediate), first)
     check_bias("up_bias", up_bias, (count, intermediate), second)
     check_bias("down_bias", down_bias, (count, hidden), third)
+    check_input_format(input_format, first, second, third)
     plain = [one for one in (first, second, third) if one.type in _PLAIN_TYPES]
     for one in plain:
         if one.type != plain[0].type:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 import mirgen as mg
 from mirgen.errors import either
-from mirgen.ir.formats import WEIGHT_FORMATS
+from mirgen.layers.checkpoints.quantization_settings import KNOWN_FORMATS
 from mirgen.layers.pytorch.leftovers import Leftovers, own_matrices
 
 try:
@@ -38,8 +38,8 @@ def convert(
     root: Any = model
     if not isinstance(root, torch.nn.Module):
         raise mg.MirgenError(f"convert takes a transformers model, not {type(model).__name__}")
-    if format not in (None, *WEIGHT_FORMATS):
-        known = either([*map(repr, WEIGHT_FORMATS)])
+    if format not in (None, *KNOWN_FORMATS.values()):
+        known = either([*KNOWN_FORMATS])
         raise mg.MirgenError(f"convert: format must be mg.{known}, not {format!r}")
     left = Leftovers(root)
     chosen = _choose(root, [skip] if isinstance(skip, str) else skip, left)

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from mirgen.errors import MirgenError
+from mirgen.ir.elements import Table
 from mirgen.ir.formats import Format
 from mirgen.ir.layouts import COLUMN, LINEAR, TILED, Layout, layout_named
 from mirgen.ir.shapes import DimRule, ShapeRules
@@ -30,6 +31,7 @@ _CLASSES = (
     Number,
     QuantizedResult,
     Format,
+    Table,
 )
 
 

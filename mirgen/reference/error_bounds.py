@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from mirgen.ir.ops import Op
+from mirgen.ir.pairings import PROMOTED_COLUMNS
 from mirgen.reference.numerics import Array
 
 ULP = 2.0**-23
 SMALLEST_NORMAL = 2.0**-126
 SMALLEST_SUBNORMAL = 2.0**-149
 _SMALLEST_BF16 = 2.0**-133
+_E4M3_STEP = 32
 # Every function whose error grows with its argument has reached 0, 1 or infinity by here.
 _SATURATED = 128
 
@@ -59,5 +61,20 @@ def product_error(x: Array, magnitude: Array) -> Array:
     Tensor cores truncate, so their errors all fall one way. A weight may underflow as a bf16.
     """
     length = x.shape[-1]
-    underflow = np.abs(x.astype(np.float64)).sum(-1, keepdims=True) * _SMALLEST_BF16
+    underflow = np.abs(x).sum(-1, keepdims=True) * _SMALLEST_BF16
     return np.asarray((8 + length / 8) * ULP * magnitude + underflow + SMALLEST_NORMAL)
+
+
+def e4m3_sum_error(x: Array, weights: Array) -> Array:
+    """What FP8 tensor cores add to that, for `x @ weights.T`.
+
+    A step aligns its 32 products and the sum so far to the largest, and cuts each to 13 bits after
+    the point. The sum starts from zero for each PROMOTED_COLUMNS.
+    """
+    largest = np.zeros((len(x), len(weights)))
+    for first in range(0, x.shape[-1], PROMOTED_COLUMNS):
+        a, b = (one[:, first : first + PROMOTED_COLUMNS] for one in (x, weights))
+        product = np.outer(abs(a).max(-1), abs(b).max(-1))
+        for summed in range(0, a.shape[-1], _E4M3_STEP):
+            largest += np.maximum(abs(a[:, :summed] @ b[:, :summed].T), product)
+    return np.asarray((_E4M3_STEP + 2) * 2.0**-13 * largest)

@@ -147,7 +147,7 @@ class Interpreter:
         return result if self.observer is None else self.observer(node, wide, result)
 
     def _product(self, node: Node, inputs: list[Array]) -> Array:
-        result = numerics.convert(products.multiply(node.product, inputs), f32)
+        result = numerics.convert(products.multiply(node, inputs), f32)
         return result if self.observer is None else self.observer(node, inputs, result)
 
 
@@ -163,6 +163,8 @@ def _compute(node: Node, inputs: list[Array]) -> Any:
             return numerics.decode(inputs[0], node.element)
         case Op.ENCODE:
             return numerics.encode(inputs[0], inputs[1], node.format)
+        case Op.PACK:
+            return numerics.pack(inputs[0], node.element.bits)
         case Op.E8M0_RCEIL | Op.E8M0_FLOOR:
             return numerics.e8m0_scale(inputs[0], node.element, node.op is Op.E8M0_RCEIL)
     return numerics.ELEMENTWISE[node.op](*inputs)

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mirgen.ir.elements import Element, levels
 from mirgen.ir.formats import Format
 from mirgen.ir.ops import Op
-from mirgen.ir.types import DType, bf16, e2m1, e4m3, e8m0, f16, f32
+from mirgen.ir.types import DType, bf16, e4m3, e8m0, f16, f32
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -43,13 +44,20 @@ def _truncate(values: Array, dtype: DType) -> Array:
     return np.where(wide >= limits.max, dtype.numpy.type(limits.max), inside)
 
 
-def decode(data: Array, element: DType) -> Array:
-    codes = data.astype(np.uint8, copy=False)
-    if element is e2m1:
-        pairs = np.stack([codes & 15, codes >> 4], axis=-1)
-        codes = pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
-    table = np.arange(2**element.bits, dtype=np.uint8).view(element.numpy).astype(np.float32)
-    return np.asarray(table[codes])
+def unpack(data: Array, bits: int) -> Array:
+    """A byte for each code."""
+    if bits == 8:
+        return data
+    return np.stack([data & 15, data >> 4], axis=-1).reshape(*data.shape[:-1], 2 * data.shape[-1])
+
+
+def pack(codes: Array, bits: int) -> Array:
+    own = codes.astype(np.int64).astype(np.uint8)
+    return own if bits == 8 else own[..., 0::2] & 15 | own[..., 1::2] << 4
+
+
+def decode(data: Array, element: Element) -> Array:
+    return np.asarray(levels(element)[unpack(data.astype(np.uint8, copy=False), element.bits)])
 
 
 def encode(values: Array, divisor: Array, format: Format) -> Array:
@@ -57,12 +65,12 @@ def encode(values: Array, divisor: Array, format: Format) -> Array:
         divisor = decode(divisor, e8m0)
     # Zeros and infinities stay what they are even where the divisor is one of them.
     quotient = np.where((values == 0) | np.isinf(values), values, values / divisor)
-    codes = convert(np.where(np.isnan(divisor), np.float32(0), quotient), format.element)
-    codes = codes.view(np.uint8)
-    return codes[..., 0::2] | codes[..., 1::2] << 4 if format.element is e2m1 else codes
+    element = format.parts["data"].dtype
+    codes = convert(np.where(np.isnan(divisor), np.float32(0), quotient), element)
+    return pack(codes.view(np.uint8), element.bits)
 
 
-def e8m0_scale(amax: Array, element: DType, round_up: bool) -> Array:
+def e8m0_scale(amax: Array, element: Element, round_up: bool) -> Array:
     fraction, exponent = np.frexp(amax)
     top_fraction, top_exponent = math.frexp(element.largest)
     biased = exponent - top_exponent + (round_up & (fraction > top_fraction)) + 127

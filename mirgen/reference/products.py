@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mirgen.ir.graph import Product
-from mirgen.reference.numerics import Array, decode
+from mirgen.ir.formats import Format
+from mirgen.ir.graph import Node
+from mirgen.ir.pairings import MAX_E4M3_ZERO, headroom
+from mirgen.ir.types import DType
+from mirgen.reference.numerics import Array, convert, decode
 
 
 def find_groups(rows: Array, offsets: Array, capacity: int) -> Array:
@@ -16,24 +19,54 @@ def find_groups(rows: Array, offsets: Array, capacity: int) -> Array:
 
 
 def multiply(
-    product: Product, inputs: Sequence[Array], each: Callable[[Array], Array] = np.asarray
+    node: Node, inputs: Sequence[Array], combine: Callable[[Array, Array], Array] | None = None
 ) -> Array:
-    """`inputs` are the node's. `each` is applied to both operands, as np.abs is for a bound."""
-    x, *stored = inputs
-    x = each(x.astype(np.float64))
+    """`combine` takes the place of `x @ weights.T`, to find a bound."""
+    product, times = node.product, combine or (lambda x, weights: x @ weights.T)
+    x = rows_of(node, inputs)
+    arrays = {name: one for name, one in product.named(inputs).items() if not name.startswith("x")}
     if product.grouping is None:
-        return np.asarray(x @ each(_weights(product, stored)).T)
-    *stored, matrix_of_row = stored
-    result = np.zeros((len(x), stored[0].shape[1]))
+        return np.asarray(times(x, _weights(node, arrays)))
+    matrix_of_row = inputs[-1]
+    result = np.zeros((len(x), arrays["data"].shape[1]))
     for matrix in np.unique(matrix_of_row[matrix_of_row >= 0]):
         rows = matrix_of_row == matrix
-        result[rows] = x[rows] @ each(_weights(product, [part[matrix] for part in stored])).T
+        own = {name: one[matrix] for name, one in arrays.items()}
+        result[rows] = times(x[rows], _weights(node, own))
     return result
 
 
-def _weights(product: Product, stored: Sequence[Array]) -> Array:
-    format = product.format
+def rows_of(node: Node, inputs: Sequence[Array]) -> Array:
+    format, arrays = node.product.x_format, node.product.named(inputs)
+    if format is None or not node.product.takes_codes:
+        return arrays["x"].astype(np.float64)
+    x = decode(arrays["x"], format.element).astype(np.float64)
+    return x * _spread(arrays["x_scales"], format.scale, format, x) if "x_scales" in arrays else x
+
+
+def _weights(node: Node, arrays: dict[str, Array]) -> Array:
+    format = node.product.format
     if format is None:
-        return stored[0].astype(np.float64)
-    scales = np.repeat(decode(stored[1], format.scale), format.block or 1, axis=-1)
-    return np.asarray(decode(stored[0], format.element) * scales, np.float64)
+        return arrays["data"].astype(np.float64)
+    values = decode(arrays["data"], format.element)
+    if node.product.takes_codes:
+        values = values.astype(np.float64)
+    if format.zero == "integer":
+        zeros = _spread(arrays["zeros"], None, format, values)
+        too_large = node.product.takes_codes & (zeros > MAX_E4M3_ZERO)
+        values = values - np.where(too_large, np.float32(np.nan), zeros)
+    if "scales" in arrays:
+        values = values * _spread(arrays["scales"], format.scale, format, values)
+    if format.zero == "offset":
+        values = values + _spread(arrays["zeros"], format.scale, format, values)
+    if node.product.takes_codes or format.has_staged_scales:
+        return values.astype(np.float64)
+    room = np.float32(headroom(format, node.activation))
+    return convert(values / room, node.activation).astype(np.float64) * room
+
+
+def _spread(stored: Array, dtype: DType | None, format: Format, like: Array) -> Array:
+    """Each block's number, for each of its columns."""
+    numbers = decode(stored, dtype) if dtype and dtype.bits == 8 else stored.astype(np.float32)
+    length = like.shape[-1]
+    return numbers[..., np.arange(length) // (format.block_columns or length)]

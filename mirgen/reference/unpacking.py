@@ -18,7 +18,7 @@ def unpack(format: Format, part: str, packed: Array, shape: tuple[int, ...]) -> 
 
 def _codes(format: Format, matrices: Array) -> Array:
     packing, halves = format.packing, matrices.view("<u2")
-    fields = [(halves >> sign & 1) << 3 | halves >> low & 7 for sign, low in packing.FIELDS]
+    fields = [(halves >> sign & 1) << 3 | halves >> low & 7 for sign, low in packing.fields]
     rows, columns = np.concatenate(packing.code_places(2 * np.arange(halves.shape[-1])), axis=-1)
     codes = _in_order(np.concatenate(fields, axis=-1).astype(np.uint8), rows, columns)
     return np.asarray(codes[..., 0::2] | codes[..., 1::2] << 4)

@@ -14,11 +14,11 @@ import numpy as np
 
 from mirgen.errors import CUPY_ADVICE, MirgenError
 from mirgen.ir.layouts import LINEAR
-from mirgen.ir.types import TENSOR_TYPES, DType, e4m3, e8m0, u8
+from mirgen.ir.types import TENSOR_TYPES, DType, e4m3, e8m0, i8, u8
 from mirgen.runtime.code import Code
 from mirgen.runtime.views import CPU, View, plain_strides
 
-_OUR_NAMES = {dtype.numpy.name: dtype.name for dtype in (*TENSOR_TYPES, e8m0)}
+_OUR_NAMES = {dtype.numpy.name: dtype.name for dtype in (*TENSOR_TYPES, e8m0, i8)}
 NEEDS_GRADIENT = (
     "needs a gradient, but mirgen is for inference; "
     "call it under torch.no_grad(), or pass .detach()"
@@ -91,6 +91,10 @@ class Library(ABC):
         """A view of an array that is on the CPU."""
         return np.asarray(array)
 
+    def fill(self, array: Any, values: np.ndarray) -> None:
+        """Copies NumPy values of the same shape and type into a contiguous array."""
+        array[...] = values
+
     def current_stream(self, device: int) -> int:
         return 0
 
@@ -160,6 +164,9 @@ class _CuPy(Library):
     def restride(self, array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         in_bytes = [stride * array.itemsize for stride in strides]
         return self._cupy.ndarray(shape, array.dtype, array.data, in_bytes)
+
+    def fill(self, array: Any, values: np.ndarray) -> None:
+        array.set(values)
 
     def current_stream(self, device: int) -> int:
         return self._current_stream(device).ptr  # type: ignore[no-any-return]
@@ -260,6 +267,9 @@ class _Torch(Library):
 
     def contiguous_copy(self, array: Any) -> Any:
         return array.detach().clone(memory_format=self._torch.contiguous_format)
+
+    def fill(self, array: Any, values: np.ndarray) -> None:
+        array.copy_(self._torch.from_numpy(values))
 
     def as_bytes(self, array: Any) -> Any:
         return array.view(self._torch.uint8)

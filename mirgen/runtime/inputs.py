@@ -72,12 +72,17 @@ def _place_input(
                 "reshape it before packing"
             )
         return attrs.evolve(place(array, own, shape), layout=PACKED, format=traits.format)
-    if part != "scales":
+    if part not in ("scales", "zeros"):
         return place(array, own, shape)
-    if traits.layout is GROUPED:
+    layout = traits.format.part_layout(part, traits.layout)
+    if layout is GROUPED:
         return place_grouped(array, own, shape)
-    logical = (*operand.shape[:-1], shape[-1]) if traits.layout is TILED else shape
-    return attrs.evolve(place(array, own, logical), layout=traits.layout, bank=traits.bank)
+    bank = traits.bank
+    if layout.shared_rows > 1 and own.view:
+        bank = len(own.view.shape) > 2
+    if layout is TILED or layout.shared_rows > 1:
+        shape = (*operand.shape[:-1], shape[-1])
+    return attrs.evolve(place(array, own, shape), layout=layout, bank=bank)
 
 
 def place_grouped(array: Array, operand: Operand, shape: tuple[Any, ...]) -> Placement:

@@ -11,6 +11,7 @@ import attrs
 
 from mirgen.errors import MirgenError
 from mirgen.ir.formats import PARTS
+from mirgen.ir.layouts import COLUMN
 from mirgen.ir.shapes import Sizing
 from mirgen.ir.types import e4m3
 from mirgen.plan.signature import Array, QuantizedResult, Signature
@@ -91,7 +92,7 @@ class Outputs:
                 sized.of(layout.stored_shape(shape, bank)),
                 sized.of(layout.strides(shape, bank)),
             )
-            if layout.is_described and (size := layout.elements(shape, bank)):
+            if layout is COLUMN and (size := layout.elements(shape, bank)):
                 # Its last column has padding too.
                 flat = library.allocation(code, sized.of((size,)), "(1,)", array.dtype, self.device)
                 new = f"{code.name(library.restride, 'restride')}({flat}, {', '.join(geometry)})"
@@ -123,7 +124,9 @@ class Outputs:
         self, result: QuantizedResult, given: QuantizedOperand | None
     ) -> _QuantizedOutput:
         traits = Traits(result.format, result.layout, result.bank)
-        if given is not None and given.traits[:2] != traits[:2]:
+        if given is not None and not (
+            given.traits.layout is result.layout and result.format._is_like(given.traits.format)
+        ):
             raise MirgenError(
                 f"{given.name} is {given.traits.layout} {given.traits.format}, "
                 f"but must be {result.layout} {result.format}"
@@ -171,8 +174,9 @@ class Outputs:
         wanted = array.layout.stored_shape(output_shape(array, self.sizing), array.bank)
         # Rows that span several axes may also come as one, and a lone element in any shape. But a
         # bank's tiles may be as many as one matrix's, and still be in another order.
+        is_plain = not array.layout.is_tiled and array.layout.shared_rows == 1
         fits = view.shape == wanted or (
-            not array.layout.is_tiled and (view.shape == shape or (not shape and view.size == 1))
+            is_plain and (view.shape == shape or (not shape and view.size == 1))
         )
         if not fits:
             raise MirgenError(f"{given.name} has shape {view.shape}, but must be {wanted}")

@@ -47,7 +47,7 @@ class Placement(HasFormulas):
         return (step, run, outer[0][1] - run * step) if outer else (step, 0, 0)
 
     def scale_layout(self) -> tuple[int, int, int, int, int]:
-        """A ScaleLayout. For tiled scales, `shape` is as the caller's data has it."""
+        """A ScaleLayout. For tiled or shared scales, `shape` is as the caller's data has it."""
         view = self.array
         if self.layout.is_tiled:
             if view.size and view.strides[-1] != 1:
@@ -56,6 +56,9 @@ class Placement(HasFormulas):
             return rows, view.strides[0], 0, 0, TILED.across(self.shape[-1])
         if abs(view.strides[-1]) * max(view.shape[-1], 4) >= 2**31:
             raise MirgenError(f"the columns of {self.name} are too far apart; make it contiguous")
+        if self.layout.shared_rows > 1:
+            rows = matrices_and_rows(self.shape, self.bank)[1] if self.bank else 0
+            return rows, view.strides[0], view.strides[-2], view.strides[-1], 0
         *outer, (run, step) = self._runs(len(view.shape) - 1)
         return (run if outer else 0), (outer[0][1] if outer else 0), step, view.strides[-1], 0
 

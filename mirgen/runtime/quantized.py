@@ -9,7 +9,7 @@ from mirgen.errors import MirgenError, either
 from mirgen.ir.formats import PARTS, Format
 from mirgen.ir.layouts import COLUMN, GROUPED, LINEAR, PACKED, TILED, Layout, layout_named
 from mirgen.ir.parameters import is_int, is_number
-from mirgen.ir.types import DType, e2m1, f32
+from mirgen.ir.types import DType, e2m1, f32, i4, u4
 from mirgen.runtime.arrays import Library, adopt, device_name, library_of
 from mirgen.runtime.views import View
 
@@ -36,11 +36,11 @@ class Traits(NamedTuple):
 
 
 class QuantizedTensor(Generic[ArrayT]):
-    """Codes, block scales and perhaps a global scale. Nothing is copied.
+    """Codes, block scales, and perhaps zeros and a global scale. Nothing is copied.
 
-    `data` is `[..., rows, bytes]`. Linear and column scales have a column for each block. Tiled
-    scales are flat, or `[matrices, bytes]` for a bank. `global_scale` is None (which means 1), a
-    float, or an f32 array with one element or one for each entry of the first axis.
+    `data` is `[..., rows, bytes]`. Linear and column scales have an entry for each block, and so
+    have `zeros`. Tiled scales are flat, or `[matrices, bytes]` for a bank. `global_scale` is None
+    (which means 1), a float, or an f32 array with one element or one for each matrix.
     """
 
     # `_parts` has an entry for each of `PARTS`, and `_targets` those that `out=` may write.
@@ -55,19 +55,26 @@ class QuantizedTensor(Generic[ArrayT]):
         scales: ArrayT,
         global_scale: ArrayT | float | None = None,
         layout: str = "linear",
+        *,
+        zeros: ArrayT | None = None,
     ) -> None:
         try:
             if not isinstance(format, Format):
                 raise MirgenError(f"format must be a format such as mg.nvfp4, not {format!r}")
             if problem := format.layout_problem(layout):
                 raise MirgenError(problem)
-            data = _as_stored("data", data, format.element)
+            if (zeros is None) != (format.zero is None):
+                raise MirgenError(f"{format} {'needs' if format.zero else 'takes no'} zeros")
+            data = _as_stored("data", data, format.parts["data"].dtype)
             scales = _as_stored("scales", scales, format.scale)
+            if format.zero:
+                zeros = _as_stored("zeros", zeros, format.parts["zeros"].dtype)
             factor = _checked_global_scale(format, global_scale)
-            self._traits, self._parts = Traits(format, layout_named(layout)), (data, scales, factor)
+            self._traits = Traits(format, layout_named(layout))
+            self._parts = (data, scales, zeros, factor)
             scales, bank = self._checked_scales()
             self._traits = self._traits._replace(bank=bank)
-            self._hold((data, scales, factor), borrows_scale=False)
+            self._hold((data, scales, zeros, factor), borrows_scale=False)
         except MirgenError as error:
             raise MirgenError(f"QuantizedTensor: {error}") from None
 
@@ -100,8 +107,8 @@ class QuantizedTensor(Generic[ArrayT]):
         """The same tensor, in copies of its arrays."""
         if self._layout is PACKED:
             return self._packed(*parts)
-        data, scales, global_scale = parts
-        return QuantizedTensor(self.format, data, scales, global_scale, self.layout)
+        data, scales, zeros, global_scale = parts
+        return QuantizedTensor(self.format, data, scales, global_scale, self.layout, zeros=zeros)
 
     @property
     def _layout(self) -> Layout:
@@ -118,6 +125,10 @@ class QuantizedTensor(Generic[ArrayT]):
     @property
     def scales(self) -> ArrayT:
         return self._parts[1]  # type: ignore[no-any-return]
+
+    @property
+    def zeros(self) -> ArrayT | None:
+        return self._parts[2]  # type: ignore[no-any-return]
 
     @property
     def global_scale(self) -> ArrayT | float | None:
@@ -142,29 +153,47 @@ class QuantizedTensor(Generic[ArrayT]):
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> QuantizedTensor[ArrayT]:
-        """Slices without copying. The last axis takes only runs of whole blocks."""
+        """Slices without copying, into whole blocks."""
         *rows, columns = _expand(key, self.shape)
-        picked = range(self.shape[-1])[columns] if isinstance(columns, slice) else range(0)
-        block = self.format.block or self.shape[-1]
-        if not picked or picked.step != 1 or picked.start % block or picked.stop % block:
+        format, length = self.format, self.shape[-1]
+        blocks = _whole_blocks(columns, length, format.block_columns or length)
+        if blocks is None or blocks.start == blocks.stop:
+            block = format.block_columns or length
             raise MirgenError(f"the last axis of {self} slices only into whole blocks of {block}")
-        data, scales, factor = self._parts
+        *arrays, factor = self._parts
         if _count(factor) > 1:
             factor = factor.reshape(-1)
             factor = factor[rows[0]] if isinstance(rows[0], slice) else factor[rows[0], None]
-        if self._layout is not LINEAR:
-            inner = zip([*rows[1:], columns], self.shape[1:], strict=True)
-            if not self._traits.bank or any(range(size)[one] != range(size) for one, size in inner):
-                raise MirgenError(f"{self} slices only into whole matrices of a bank")
-            data, scales = data[rows[0]], scales[rows[0]]
-            if self._layout is PACKED:
-                return self._packed(data, scales, factor)
+        keys: list[Any]
+        if self._layout is LINEAR:
+            start, stop = (one // format.per_byte for one in columns.indices(length)[:2])
+            keys = [(*rows, slice(start, stop)), *[(*self._scale_rows(rows), blocks)] * 2]
         else:
-            per_byte = self.format.per_byte
-            data = data[(*rows, slice(picked.start // per_byte, picked.stop // per_byte))]
-            scales = scales[(*rows, slice(picked.start // block, picked.stop // block))]
-        part = QuantizedTensor(self.format, data, scales, factor, self.layout)
+            inner = zip([*rows[1:], columns], self.shape[1:], strict=True)
+            is_bank = self._traits.bank and arrays[1].ndim == arrays[0].ndim
+            is_bank |= self._traits.bank and self._layout is TILED
+            if not is_bank or any(range(size)[one] != range(size) for one, size in inner):
+                raise MirgenError(f"{self} slices only into whole matrices of a bank")
+            keys = rows[:1] * 3
+        sliced = [None if one is None else one[own] for one, own in zip(arrays, keys, strict=True)]
+        part = self._with_arrays(*sliced, factor)
+        if self._layout is PACKED:
+            return part
         return part._take_global_scale(factor, borrowed=self._targets[-1] is None)
+
+    def _scale_rows(self, rows: list[Any]) -> list[Any]:
+        """The keys that pick the scales of these rows."""
+        shared, first = self.format.block_rows, int(self._parts[1].ndim > 2)
+        if shared == 1:
+            return rows
+        blocks = None
+        if len(rows) == first + 1 and isinstance(rows[-1], slice):
+            blocks = _whole_blocks(rows[-1], self.shape[-2], shared)
+            if self.format.block == "matrix":
+                blocks = slice(min(len(range(self.shape[-2])[rows[-1]]), 1))
+        if blocks is None:
+            raise MirgenError(f"the rows of {self} slice only into whole blocks of a matrix")
+        return [*rows[:first], blocks]
 
     def _checked_scales(self) -> tuple[Any, bool]:
         """The scales in their layout's own shape, and whether they are a bank's."""
@@ -187,7 +216,12 @@ class QuantizedTensor(Generic[ArrayT]):
             raise MirgenError(
                 f"global_scale has {count} elements, but shape {shape} takes {allowed}"
             )
+        if "zeros" in views and views["zeros"].shape != scales.shape:
+            raise MirgenError(f"zeros has shape {views['zeros'].shape}, not {scales.shape}")
         wanted, array = self.format.part_shapes(shape)["scales"], self._parts[1]
+        if self.format.block_rows > 1:
+            shared = self.format.part_layout("scales", LINEAR)
+            return array, _is_blocked_bank(shared, wanted, scales, count > 1)
         if self._layout is GROUPED:
             _check_grouped(wanted, scales)
             return array.reshape(-1), False
@@ -214,6 +248,24 @@ def _check_grouped(logical: tuple[int, ...], scales: View) -> None:
             f"scales has shape {scales.shape}, but the grouped layout is for rows and columns, "
             f"with contiguous scales of a multiple of {row_of_tiles} bytes"
         )
+
+
+def _is_blocked_bank(layout: Layout, logical: tuple[int, ...], scales: View, several: bool) -> bool:
+    banks = [False] * (not several) + [True] * (len(logical) > 2)
+    options = {layout.stored_shape(logical, bank): bank for bank in banks}
+    if scales.shape not in options:
+        wanted = either([*map(str, options)])
+        raise MirgenError(f"scales has shape {scales.shape}, but data needs {wanted}")
+    return options[scales.shape]
+
+
+def _whole_blocks(key: Any, size: int, block: int) -> slice | None:
+    """The blocks that a slice covers, if it cuts none. The last may be partial."""
+    picked = range(size)[key] if isinstance(key, slice) else None
+    if picked is None or picked.step != 1 or picked.start % block:
+        return None
+    stop = max(picked.start, picked.stop)
+    return None if stop % block and stop < size else slice(picked.start // block, -(-stop // block))
 
 
 def _is_tiled_bank(
@@ -245,16 +297,16 @@ def _describe(name: str, array: Any) -> tuple[Library, View]:
 
 
 def _as_stored(name: str, array: Any, dtype: DType) -> Any:
-    """The array as f32 or bytes."""
+    """The array in its own type, or as bytes if that is no wider."""
     array = adopt(array)
     library, view = _describe(name, array)
-    native = "float4_e2m1fn_x2" if dtype is e2m1 else dtype.name
-    accepted = ["f32"] if dtype is f32 else ["u8", native, "u32"]
+    native = {e2m1: "float4_e2m1fn_x2", i4: "i8", u4: "u8"}.get(dtype, dtype.name)
+    accepted = [native] if dtype.bits > 8 else [*dict.fromkeys(["u8", native, "u32"])]
     if view.dtype not in accepted:
         raise MirgenError(f"{name} is {view.dtype}, but must be {either(accepted)}")
     if not view.shape:
         raise MirgenError(f"{name} has no axes")
-    if view.dtype in ("f32", "u8"):
+    if dtype.bits > 8 or view.dtype == "u8":
         return array
     if view.itemsize > 1 and view.strides[-1] not in (0, 1):
         raise MirgenError(f"{name} holds words, so its last axis must be contiguous")

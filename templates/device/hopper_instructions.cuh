@@ -153,6 +153,8 @@ __device__ inline void pin(float& value) { asm volatile("" : "+f"(value) :: "mem
 
 __device__ inline void pin(unsigned& value) { asm volatile("" : "+r"(value) :: "memory"); }
 
+__device__ inline void pin(int& value) { asm volatile("" : "+r"(value) :: "memory"); }
+
 // Gives a warpgroup's registers back, or takes those that another gave.
 template <int REGISTERS, bool MORE>
 __device__ inline void set_registers() {

@@ -79,6 +79,13 @@ struct ScaleLayout {
   }
 };
 
+// Of the scale that ROWS neighbouring rows of a matrix share. `rows_per_matrix` counts them all.
+template <i64 ROWS>
+__device__ inline i64 blocked_offset(const ScaleLayout& layout, i64 row, u32 column) {
+  const i64 start = layout.find_matrix(row);
+  return start + layout.in_matrix(u64(row) / ROWS, column);
+}
+
 // Stores a scale, and with a row's last one the zeros that fill its tile.
 template <int COLUMNS>
 __device__ inline void store_tiled(u8* scales, i64 row, u32 column, u8 scale) {

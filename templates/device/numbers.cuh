@@ -89,6 +89,39 @@ struct e2m1 {
   }
 };
 
+// Unsigned, or in two's complement.
+template <int BITS, bool SIGNED>
+struct Integer {
+  static constexpr int PER_WORD = 32 / BITS;
+  static constexpr u32 MASK = (1 << BITS) - 1, BIAS = SIGNED << (BITS - 1);
+  static constexpr float LARGEST = MASK - BIAS;
+
+  // In the mantissa of 2^23, a code is its own value. That costs less than a conversion.
+  __device__ static float unpack(u32 word, int slot) {
+    return __uint_as_float((word >> slot * BITS & MASK) ^ (0x4B000000 | BIAS)) - (0x1p23f + BIAS);
+  }
+};
+
+// The code picks one of 16 floats, which are given by their bits.
+template <u32... VALUES>
+struct Table {
+  static constexpr int PER_WORD = 8;
+
+  __device__ static float unpack(u32 word, int slot) {
+    u32 left[16] = {VALUES...};
+    UNROLL for (int j = 0; j < 15; ++j) {
+      const int bit = (j >= 8) + (j >= 12) + (j >= 14), i = j - 16 + (16 >> bit);
+      left[i] = word >> (4 * slot + bit) & 1 ? left[2 * i + 1] : left[2 * i];
+    }
+    return __uint_as_float(left[0]);
+  }
+  __device__ static u32 largest_bits() {
+    u32 largest = 0;
+    ((largest = max(largest, VALUES & 0x7FFFFFFF)), ...);
+    return largest;
+  }
+};
+
 // 2^(code - 127). Code 0 is an f32 subnormal, and 255 is NaN.
 __device__ inline float e8m0_value(u32 code) {
   return code == 255 ? not_a_number() : __uint_as_float(code ? code << 23 : 0x00400000);

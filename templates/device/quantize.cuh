@@ -14,6 +14,26 @@ __device__ inline u32 e8m0_scale(float amax) {
   return amax < infinity() ? max(exponent - ((top >> 23) - 127), 0) : 255;
 }
 
+// The same for a table, whose largest value may be so small that subnormals and 254 are in reach.
+template <class Element, bool ROUND_UP>
+__device__ inline u32 e8m0_table_scale(float amax) {
+  const int top = Element::largest_bits(), shift = amax < 1 ? 64 : 0;
+  const int carry = ROUND_UP ? 0x7FFFFF - (top & 0x7FFFFF) : 0;
+  const int exponent = (__float_as_uint(shift ? amax * 0x1p64f : amax) + carry) >> 23;
+  return amax < infinity() ? min(max(exponent - shift - ((top >> 23) - 127), 0), 254) : 255;
+}
+
+// Whole numbers as codes of BITS bits.
+template <int BITS, int N>
+__device__ inline auto pack_codes(const float (&values)[N]) {
+  Vector<u8, N * BITS / 8> codes = {};
+  UNROLL for (int i = 0; i < N; ++i) {
+    const u32 code = __float_as_uint(values[i] + 0x1.8p23f) & ((1 << BITS) - 1);
+    codes.words[i * BITS / 32] |= code << i * BITS % 32;
+  }
+  return codes;
+}
+
 // The E2M1 code of 8 * a, for a in [0, 1], as an integer added to 2^23. Codes are the least of
 // three lines, and the addition rounds each line, ties to even. The third crosses 6.5 just above
 // 5, and is so flat that it stays under 7.5.

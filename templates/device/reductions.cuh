@@ -7,8 +7,8 @@ struct Sum {
 
 struct Max {
   __device__ static float combine(float a, float b) { return max_nan(a, b); }
-  template <class Integer>
-  __device__ static Integer combine(Integer a, Integer b) { return max(a, b); }
+  template <class T>
+  __device__ static T combine(T a, T b) { return max(a, b); }
 };
 
 // Over each aligned group of LANES threads. The whole warp must call it.
@@ -18,6 +18,14 @@ __device__ inline T reduce_lanes(T value) {
     value = Op::combine(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
   }
   return value;
+}
+
+// The same over all their values.
+template <class Op, int LANES, class T, int N>
+__device__ inline T reduce_run(const T (&values)[N]) {
+  T own = values[0];
+  UNROLL for (int i = 1; i < N; ++i) own = Op::combine(own, values[i]);
+  return reduce_lanes<Op, LANES>(own);
 }
 
 // Over the WARPS warps along x. The whole block must call it, with `partials` in shared memory.

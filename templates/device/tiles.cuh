@@ -76,9 +76,9 @@ __device__ inline void copy_piece(u8* target, const u8* source, int live) {
   }
 }
 
-// Copies a tile's rows of x, UNITS times 64 columns at a go, from wherever each row is.
+// Copies a tile's rows of x, UNITS times 128 bytes at a go, from wherever each row is.
 // Rows past the tile's end are left as they are: their products are never stored.
-template <int TOKENS, int K, int UNITS, int THREADS, bool ALIGNED>
+template <int TOKENS, int K, int UNITS, int THREADS, bool ALIGNED, int ELEMENT_BYTES = 2>
 struct RowCopier {
   static constexpr int ROWS_AT_ONCE = THREADS / 8;
   static constexpr int OWN_ROWS = (TOKENS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
@@ -106,7 +106,7 @@ struct RowCopier {
       UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
         if (unit < UNITS && row(i) < tile_rows) {
           u8* target = stage + unit * TOKENS * 128 + swizzled<128>(row(i), piece);
-          copy_piece<ALIGNED>(target, rows[i] + byte, rows[i] ? 2 * K - byte : 0);
+          copy_piece<ALIGNED>(target, rows[i] + byte, rows[i] ? ELEMENT_BYTES * K - byte : 0);
         }
       }
     }

@@ -194,6 +194,7 @@ struct Weights {
   static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = 64 * BLOCKS;
   static constexpr bool STORED_SCALES = BLOCKS && !PACKED, REORDERS = Codes::REORDERS;
+  static constexpr bool STREAMS = false;
   Codes codes;
   u32 scales[BLOCKS ? BLOCKS : 1];
 

@@ -65,6 +65,18 @@ struct Cluster {
 MIRGEN_WGMMA(bf16)
 MIRGEN_WGMMA(f16)
 
+#define MIRGEN_BYTE_WGMMA(type, Sum)                                                     \
+  template <bool ADDS, int COUNT>                                                        \
+  void wgmma_##type(Sum (&sums)[COUNT], const unsigned (&a)[4], unsigned long long b) {  \
+    start_wgmma(Element::type, sums, 2 * COUNT, a, b, ADDS);                             \
+  }                                                                                      \
+  template <bool ADDS, int COUNT>                                                        \
+  void wgmma_##type(Sum (&sums)[COUNT], unsigned long long a, unsigned long long b) {    \
+    start_wgmma(Element::type, sums, 2 * COUNT, nullptr, b, ADDS, a);                    \
+  }
+MIRGEN_BYTE_WGMMA(e4m3, float)
+MIRGEN_BYTE_WGMMA(i8, int)
+
 inline void wgmma_commit() { commit_wgmma_group(); }
 
 template <int PENDING> void wgmma_wait() {

@@ -25,6 +25,10 @@ inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned ones) {
   return (bits & mask) | ones;
 }
 
+inline unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flips) {
+  return (bits & mask) ^ flips;
+}
+
 inline unsigned select_bits(unsigned mask, unsigned chosen, unsigned other) {
   return (chosen & mask) | (other & ~mask);
 }
@@ -64,6 +68,14 @@ inline void mma_bf16(float* sums, const unsigned (&a)[4], unsigned b0, unsigned 
 
 inline void mma_f16(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
   mma(Element::f16, sums, a, b0, b1);
+}
+
+inline void mma_e4m3(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  mma(Element::e4m3, sums, a, b0, b1);
+}
+
+inline void mma_i8(int* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  mma(Element::i8, sums, a, b0, b1);
 }
 
 inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {

@@ -18,11 +18,13 @@ struct MatrixLoad {
 
 struct Product {
   Element element;
-  float* sums;
+  void* sums;
   unsigned a[4];
   unsigned b[2];  // mma only
   unsigned long long descriptor;  // wgmma only, as are the rest
   int columns, group;
+  bool adds = true;
+  unsigned long long a_descriptor = 0;
 };
 
 struct OwnProducts {
@@ -32,41 +34,76 @@ struct OwnProducts {
 
 OwnProducts own_products[MAX_THREADS];
 
-float widen(Element element, unsigned short bits) {
-  if (element == Element::bf16) return __builtin_bit_cast(float, unsigned(bits) << 16);
+float widen_f16(unsigned short bits) {
   unsigned magnitude = bits & 0x7FFF, rebias = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
   float value = magnitude < 0x400 ? magnitude * 0x1p-24f
                                   : __builtin_bit_cast(float, (magnitude << 13) + (rebias << 23));
   return bits & 0x8000 ? -value : value;
 }
 
-// A warp's 16 x 16 of A, and the rule by which its sums are spread over the lanes.
+int per_word(Element element) { return element == Element::bf16 || element == Element::f16 ? 2 : 4; }
+
+// The values in one register.
+void widen(Element element, unsigned word, float* values, int step = 1) {
+  for (int i = 0, count = per_word(element); i < count; ++i, values += step) {
+    unsigned bits = word >> 32 / count * i;
+    if (element == Element::bf16) *values = __builtin_bit_cast(float, bits << 16);
+    else if (element == Element::f16) *values = widen_f16(bits);
+    else if (element == Element::i8) *values = (signed char)bits;
+    else if ((bits & 0x7F) == 0x7F) *values = __builtin_nanf("");
+    else *values = widen_f16((bits & 0x80) << 8 | (bits & 0x7F) << 7) * 256;
+  }
+}
+
+// One word of a swizzled K-major operand, which has no use for the descriptor's leading offset.
+unsigned shared_word(unsigned long long descriptor, int row, int word) {
+  unsigned start = (descriptor & 0x3FFF) * 16, stride = (descriptor >> 32 & 0x3FFF) * 16, value;
+  if (descriptor >> 62 != 1 || descriptor >> 49 & 7 || start % 1024 > 128 - 32) {
+    fail("wgmma descriptor %#llx needs the 128-byte swizzle, no base offset, and a start in the "
+         "first row of 1,024 aligned bytes", descriptor);
+  }
+  unsigned offset = swizzle(start + row / 8 * stride + row % 8 * 128 + word * 4, 128);
+  memcpy(&value, shared_pointer(offset, sizeof value), sizeof value);
+  return value;
+}
+
+// A warp's 16 rows of A, and the rule by which its sums are spread over the lanes.
 struct WarpProduct {
   const Product* lanes[WARP_SIZE];
-  float a[16][16];
+  float a[16][32];
 
   void read_a() {
     for (int lane = 0; lane < WARP_SIZE; ++lane) {
       const Product& own = *lanes[lane];
-      for (int i = 0; i < 8; ++i) {
-        a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] =
-            widen(own.element, own.a[i / 2] >> i % 2 * 16);
+      for (int i = 0; i < 4; ++i) {
+        int row = lane / 4 + i % 2 * 8, word = lane % 4 + i / 2 * 4;
+        int first_row = running_thread() / WARP_SIZE % 4 * 16;
+        widen(own.element,
+              own.a_descriptor ? shared_word(own.a_descriptor, first_row + row, word) : own.a[i],
+              &a[row][word * per_word(own.element)]);
       }
     }
   }
 
-  // Adds A times 8 columns of B to each lane's four sums from `first` on.
-  void accumulate(const float (&b)[16][8], int first) const {
+  // Adds A times 8 columns of B to each lane's four sums from `first` on. The sum of 32 products of
+  // bytes is exact in a float.
+  void accumulate(const float (&b)[32][8], int first) const {
     using Quad = float __attribute__((vector_size(16), aligned(4), may_alias));
-    for (int row = 0; row < 16; ++row) {
+    const Product& product = *lanes[0];
+    for (int row = 0, depth = 8 * per_word(product.element); row < 16; ++row) {
       Quad dots[2] = {};
-      for (int k = 0; k < 16; ++k) {
+      for (int k = 0; k < depth; ++k) {
         dots[0] += a[row][k] * *reinterpret_cast<const Quad*>(&b[k][0]);
         dots[1] += a[row][k] * *reinterpret_cast<const Quad*>(&b[k][4]);
       }
       for (int column = 0; column < 8; ++column) {
-        float* sums = lanes[row % 8 * 4 + column / 2]->sums;
-        sums[first + row / 8 * 2 + column % 2] += dots[column / 4][column % 4];
+        const auto add = [&](auto* sums) {
+          auto& sum = sums[first + row / 8 * 2 + column % 2];
+          sum = (product.adds ? sum : 0) + decltype(+sum)(dots[column / 4][column % 4]);
+        };
+        void* sums = lanes[row % 8 * 4 + column / 2]->sums;
+        if (product.element == Element::i8) add(static_cast<int*>(sums));
+        else add(static_cast<float*>(sums));
       }
     }
   }
@@ -84,36 +121,26 @@ void run_ldmatrix(const void* const* operands) {
 
 void run_mma(const void* const* operands) {
   WarpProduct warp;
-  float b[16][8];
+  float b[32][8];
   for (int lane = 0; lane < WARP_SIZE; ++lane) {
     const Product& own = *(warp.lanes[lane] = static_cast<const Product*>(operands[lane]));
-    for (int i = 0; i < 4; ++i) {
-      b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] =
-          widen(own.element, own.b[i / 2] >> i % 2 * 16);
+    for (int i = 0; i < 2; ++i) {
+      widen(own.element, own.b[i], &b[(lane % 4 + 4 * i) * per_word(own.element)][lane / 4], 8);
     }
   }
   warp.read_a();
   warp.accumulate(b, 0);
 }
 
-// A swizzled K-major operand has no use for the descriptor's leading offset.
 void run_wgmma(WarpProduct& warp) {
   const Product& product = *warp.lanes[0];
-  unsigned start = (product.descriptor & 0x3FFF) * 16;
-  unsigned stride = (product.descriptor >> 32 & 0x3FFF) * 16;
-  if (product.descriptor >> 62 != 1 || product.descriptor >> 49 & 7 || start % 1024 > 128 - 32) {
-    fail("wgmma descriptor %#llx needs the 128-byte swizzle, no base offset, and a start in the "
-         "first row of 1,024 aligned bytes", product.descriptor);
-  }
   warp.read_a();
   for (int first = 0; first < product.columns; first += 8) {
-    float b[16][8];
+    float b[32][8];
     for (int column = 0; column < 8; ++column) {
-      for (int k = 0; k < 16; k += 8) {
-        unsigned offset = swizzle(start + first / 8 * stride + column * 128 + k * 2, 128);
-        unsigned short piece[8];
-        memcpy(piece, shared_pointer(offset, sizeof piece), sizeof piece);
-        for (int i = 0; i < 8; ++i) b[k + i][column] = widen(product.element, piece[i]);
+      for (int word = 0; word < 8; ++word) {
+        widen(product.element, shared_word(product.descriptor, first + column, word),
+              &b[word * per_word(product.element)][column], 8);
       }
     }
     warp.accumulate(b, first / 2);
@@ -131,7 +158,8 @@ void run_covered_wgmmas(const void* const* operands) {
     WarpProduct warp;
     for (int lane = 0; lane < WARP_SIZE; ++lane) {
       const Product &product = own[lane].started[i], &first = own[0].started[i];
-      if (product.descriptor != first.descriptor || product.columns != first.columns) {
+      if (product.descriptor != first.descriptor || product.a_descriptor != first.a_descriptor ||
+          product.columns != first.columns) {
         fail("its warp's lanes give wgmma different descriptors or shapes");
       }
       warp.lanes[lane] = &product;
@@ -156,21 +184,23 @@ void ldmatrix(unsigned* pairs, const void* row) {
   act_as_warp("load_matrices", &load, run_ldmatrix);
 }
 
-void mma(Element element, float* sums, const unsigned* a, unsigned b0, unsigned b1) {
+void mma(Element element, void* sums, const unsigned* a, unsigned b0, unsigned b1) {
   check_access(sums, 4 * sizeof(float), true);
   Product product{element, sums, {a[0], a[1], a[2], a[3]}, {b0, b1}, 0, 0, 0};
-  act_as_warp(element == Element::bf16 ? "mma_bf16" : "mma_f16", &product, run_mma);
+  static const char* const names[] = {"mma_bf16", "mma_f16", "mma_e4m3", "mma_i8"};
+  act_as_warp(names[int(element)], &product, run_mma);
 }
 
-void start_wgmma(Element element, float* sums, int columns, const unsigned* a,
-                 unsigned long long descriptor) {
+void start_wgmma(Element element, void* sums, int columns, const unsigned* a,
+                 unsigned long long descriptor, bool adds, unsigned long long a_descriptor) {
   const uint3& size = position.block_size;
   if (unsigned(running_thread() | 127) >= size.x * size.y * size.z) {
     fail("calls wgmma in a warpgroup of fewer than 128 threads");
   }
   check_access(sums, columns / 2 * sizeof(float), true);
   auto& [started, open_group] = own_products[running_thread()];
-  started.push_back({element, sums, {a[0], a[1], a[2], a[3]}, {}, descriptor, columns, open_group});
+  started.push_back({element, sums, {}, {}, descriptor, columns, open_group, adds, a_descriptor});
+  if (a) memcpy(started.back().a, a, sizeof started.back().a);
 }
 
 void commit_wgmma_group() { ++own_products[running_thread()].open_group; }

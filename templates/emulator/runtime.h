@@ -48,11 +48,14 @@ void arrive_after_copies(const void* barrier);
 void wait_for_phase(const void* barrier, unsigned parity, int line);
 
 // products.cpp
-enum class Element { bf16, f16 };
+enum class Element { bf16, f16, e4m3, i8 };
 void ldmatrix(unsigned* pairs, const void* row);
-void mma(Element element, float* sums, const unsigned* a, unsigned b0, unsigned b1);
-void start_wgmma(Element element, float* sums, int columns, const unsigned* a,
-                 unsigned long long descriptor);
+// Sums are ints for i8, and else floats.
+void mma(Element element, void* sums, const unsigned* a, unsigned b0, unsigned b1);
+// Where `a` is null, `a_descriptor` describes it in shared memory.
+void start_wgmma(Element element, void* sums, int columns, const unsigned* a,
+                 unsigned long long descriptor, bool adds = true,
+                 unsigned long long a_descriptor = 0);
 void commit_wgmma_group();
 void finish_wgmma_groups(int pending);
 

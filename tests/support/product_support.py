@@ -110,24 +110,28 @@ def chosen(plan, capability, step=0, **sizes):
     return next(one for one in kernels if evaluate(one.limit, sizes) >= 0)
 
 
-def schedules_of(backend, operator, *args, sample=False, **kwargs):
+def schedules_of(backend, operator, *args, sample=None, **kwargs):
     """The names of the schedules that the back end can run for these arguments.
 
     `operator` is a decorated one, not a generated launcher. The reference has no schedules.
-    With `sample`, the emulator takes only one schedule of each family, to save compiling.
+    With `sample`, the emulator takes only one schedule of each family, to save compiling. If it is
+    an int, that says which, and it holds on a GPU too.
     """
     kernels = [one for one in plan_of(operator, *args, **kwargs).kernels if one.schedule]
     capability = (gpu(0) if backend.name == "cupy" else Emulator()).target.capability
     names = [one.schedule for one in kernels if capability == 90 or not one.needs]
     if backend.name == "emulator900":
         names = [one.schedule for one in kernels if one.needs] or names[:1]
-    if sample and backend.name != "cupy":
-        names = list({name.partition("_")[0]: name for name in names}.values())
+    if type(sample) is int or (sample and backend.name != "cupy"):
+        families = {}
+        for name in dict.fromkeys(names):
+            families.setdefault(name.partition("_")[0], []).append(name)
+        names = [own[-1 if sample is True else sample % len(own)] for own in families.values()]
     assert names
     return [None] if backend.name == "reference" else list(dict.fromkeys(names))
 
 
-def each_schedule(backend, operator, *args, repeats=0, sample=False, **kwargs):
+def each_schedule(backend, operator, *args, repeats=0, sample=None, **kwargs):
     """The result of each of `schedules_of`, which its `repeats` must equal."""
     args, kwargs = backend.put(args), {name: backend.put(one) for name, one in kwargs.items()}
     for name in schedules_of(backend, operator, *args, sample=sample, **kwargs):

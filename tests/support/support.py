@@ -19,8 +19,7 @@ _ALIGNMENT = 256
 def _map(function, value):
     """Applies `function` to each part of a result or an argument."""
     if isinstance(value, mg.QuantizedTensor):
-        parts = (_map(function, part) for part in (value.data, value.scales, value.global_scale))
-        return value._with_arrays(*parts)
+        return value._with_arrays(*(_map(function, part) for part in value._parts))
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(_map(function, one) for one in value)
     return function(value) if hasattr(value, "shape") and not np.isscalar(value) else value

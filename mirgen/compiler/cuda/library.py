@@ -19,6 +19,9 @@ _FILES = (
     "reductions",
     "quantize",
     "weights",
+    "scales",
+    "composed_weights",
+    "byte_weights",
     "tiles",
 )
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from mirgen.ir.dims import Term
+from mirgen.ir.elements import Element, Table
 from mirgen.ir.types import DType
 
 # With the macros and variables that every CUDA file has.
@@ -61,6 +62,16 @@ def comment(text: str) -> str:
 
 def stored_type(dtype: DType) -> str:
     return _STORED_TYPES.get(dtype.name, dtype.name)
+
+
+def element_type(element: Element) -> str:
+    """The struct of templates/device/numbers.cuh that decodes it."""
+    if isinstance(element, Table):
+        bits = np.array(element.values, np.float32).view(np.uint32)
+        return f"Table<{', '.join(f'0x{one:08X}' for one in bits.tolist())}>"
+    if element.kind == "int":
+        return f"Integer<{element.bits}, {str(element.lowest < 0).lower()}>"
+    return element.name
 
 
 def wide_type(dtype: DType) -> str:

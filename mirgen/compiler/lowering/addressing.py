@@ -43,7 +43,10 @@ class Addresses:
         coordinates = position.coordinates(buffer.shape)
         if buffer.layout.is_described:
             row = self._flat_row(coordinates[:-1], buffer.shape[:-1])
-            offset = f"{self._fields.layout(buffer)}.offset({row}, {coordinates[-1]})"
+            layout, place = self._fields.layout(buffer), f"{row}, {coordinates[-1]}"
+            offset = f"{layout}.offset({place})"
+            if (rows := buffer.layout.shared_rows) > 1:
+                offset = f"blocked_offset<{rows}>({layout}, {place})"
             return f"{self.base(buffer)} + {offset}"
         if buffer.layout.is_tiled:
             matrix, row = self.tiles(buffer, coordinates)

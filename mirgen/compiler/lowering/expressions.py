@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from mirgen.compiler.cuda.text import literal, stored_type
+from mirgen.compiler.cuda.text import element_type, literal, stored_type
 from mirgen.compiler.lowering.locals import Formula
+from mirgen.ir.elements import Table
 from mirgen.ir.graph import Node
 from mirgen.ir.ops import Op
 from mirgen.ir.types import f32, i64
@@ -40,8 +41,6 @@ _CALLS = {
     Op.E4M3_CODE: "i64(e4m3::code({}))",
     Op.E4M3_VALUE: "e4m3::unpack({}, 0)",
     Op.E8M0_VALUE: "e8m0_value({})",
-    Op.E8M0_RCEIL: "i64(e8m0_scale<{detail}, true>({}))",
-    Op.E8M0_FLOOR: "i64(e8m0_scale<{detail}, false>({}))",
 }
 # Unsigned arithmetic wraps as NumPy's does, where signed overflow would be undefined.
 _INTEGER_CALLS = {
@@ -68,7 +67,11 @@ def elementwise(node: Node, operands: list[str]) -> Formula:
         return Formula(f"!{operands[0]}", simple=False)
     if node.op in _INFIX:
         return Formula(_INFIX[node.op].format(*operands), simple=False)
-    return Formula(_CALLS[node.op].format(*operands, detail=node.detail))
+    if node.op in (Op.E8M0_RCEIL, Op.E8M0_FLOOR):
+        name = "e8m0_table_scale" if isinstance(node.element, Table) else "e8m0_scale"
+        options = f"{element_type(node.element)}, {str(node.op is Op.E8M0_RCEIL).lower()}"
+        return Formula(f"i64({name}<{options}>({operands[0]}))")
+    return Formula(_CALLS[node.op].format(*operands))
 
 
 def _cast(node: Node) -> str:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import attrs
 
 from mirgen.compiler.cuda.fields import Fields
-from mirgen.compiler.cuda.text import comment, literal, stored_type, wide_type
+from mirgen.compiler.cuda.text import comment, element_type, literal, stored_type, wide_type
 from mirgen.compiler.lowering import expressions
 from mirgen.compiler.lowering.addressing import Addresses, contiguous_run, guards
 from mirgen.compiler.lowering.emit import TooMuchCodeError
@@ -66,6 +66,7 @@ class Lowering:
             Op.GATHER: self._gather,
             Op.DECODE: self._decode,
             Op.ENCODE: self._encode,
+            Op.PACK: self._pack,
         }
         self.hints = Hints(names)
         self._nodes = 0
@@ -305,11 +306,19 @@ class Lowering:
         start = Position(position.rows, position.index // per_byte)
         data = self.fragment(node.inputs[0], start, max(1, local.width // per_byte))
         slot = ELEMENT_NUMBER if local.width > 1 else position.index % per_byte
-        local.definition = Formula(f"decode<{node.element}>({self.packed(data, u8)}, {slot})")
+        element = element_type(node.element)
+        local.definition = Formula(f"decode<{element}>({self.packed(data, u8)}, {slot})")
+
+    def _pack(self, node: Node, position: Position, local: Local) -> None:
+        per_byte = 8 // node.element.bits
+        start = Position(position.rows, position.index * per_byte)
+        codes = self.fragment(node.inputs[0], start, local.width * per_byte).array
+        self._unpacks(local, u8, f"pack_codes<{node.element.bits}>({codes})")
 
     def _encode(self, node: Node, position: Position, local: Local) -> None:
         format = node.format
-        block = format.block or int(node.inputs[0].shape[-1])
+        length = int(node.inputs[0].shape[-1])
+        block = math.gcd(format.block_columns or length, length)
         if self.narrows(node, position, local, block // format.per_byte):
             return
         start = Position(position.rows, position.index * format.per_byte)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import attrs
 
@@ -20,7 +21,8 @@ from mirgen.compiler.rows.cooperation import guarded
 from mirgen.compiler.rows.kernel import RESERVED
 from mirgen.ir.dims import Size
 from mirgen.ir.graph import Buffer, Grouping, Node, Store, reachable
-from mirgen.ir.ops import Op
+from mirgen.ir.ops import REDUCTIONS, Op
+from mirgen.ir.types import f32
 
 # The names that templates/matmul/base.cu.j2 gives these functions.
 _GIVEN = frozenset(
@@ -78,9 +80,10 @@ class Callbacks:
                 [ids],
                 f"{id} < 0 ? nullptr : ",
             )
-        pointer = lowering.addresses.pointer(
-            table.buffer, Position.of([row, Index()], table.shape), 8
-        )
+        # Rows are copied 16 bytes at a time, and their f32 scales one by one.
+        width = 1 if table.dtype is f32 else 128 // table.dtype.bits
+        start = Position.of([row, Index()], table.shape)
+        pointer = lowering.addresses.pointer(table.buffer, start, width)
         return _returning(lowering, roots, condition + pointer)
 
     def epilogue(
@@ -109,8 +112,19 @@ class Callbacks:
             known[grouping.member] = Formula("true")
         # A tile holds only rows that are in its group.
         stores = [attrs.evolve(store, mask=None) for store in stores]
-        position = Position.of([row, column], first.shape)
-        statements = [store_statement(lowering, store, position, width) for store in stores]
+        own_position = Position.of([row, column], first.shape)
+        lowering.rules |= dict.fromkeys(REDUCTIONS, partial(_reduce, lowering, own_position, width))
+        statements = []
+        for store in stores:
+            shape = store.value.shape
+            run = 1 if shape == first.shape else int(first.shape[1]) // int(shape[1])
+            position = Position.of(
+                [row, column // run if isinstance(column, Index) else column], shape
+            )
+            statement = store_statement(lowering, store, position, max(1, width // run))
+            if run > width:
+                statement.conditions.append(f"{chunk} % {run // width} == 0")
+            statements.append(statement)
         _lower(lowering, [node for store in stores for node in store.roots], known)
         sums = [known[node] for node in gains]
         products = [one for one in locals.all if one.definition in sums]
@@ -133,6 +147,17 @@ class Callbacks:
         addresses = Addresses(locals, self._fields, self._written)
         addresses.alignments = self.alignments
         return Lowering(locals, self._fields, addresses, self._names)
+
+
+def _reduce(
+    lowering: Lowering, own: Position, width: int, node: Node, _: Position, local: Local
+) -> None:
+    """Over the run of columns that holds this thread's. Neighbouring lanes have the others."""
+    terms = lowering.fragment(node.inputs[0], own, width)
+    lanes = int(node.inputs[0].shape[-1]) // width
+    code = f"reduce_run<{node.op.title()}, {lanes}>({terms.array})"
+    # As a variable, it is found by every lane, and not under the test of a store.
+    local.definition, local.named = Formula(code), True
 
 
 def _returning(lowering: Lowering, roots: Sequence[Node], code: str) -> list[str]:

@@ -9,11 +9,12 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 from mirgen.compiler.cuda.code_size import require_compilable
-from mirgen.compiler.cuda.fields import Fields
+from mirgen.compiler.cuda.fields import Fields, pointer_type
 from mirgen.compiler.cuda.library import helper_names
 from mirgen.compiler.cuda.rendering import entry_of, render_cuda
-from mirgen.compiler.fusion import Job, jobs_of, products_in, same_rows
+from mirgen.compiler.fusion import Job, jobs_of, products_in, reduced_span, same_rows
 from mirgen.compiler.products.choosing import choose_products
+from mirgen.compiler.products.decoders import describe, gain, stages_scales, unit_type
 from mirgen.compiler.products.family import Rule
 from mirgen.compiler.products.fingerprint import fingerprint
 from mirgen.compiler.products.problem import Pass, Problem
@@ -25,7 +26,8 @@ from mirgen.ir.graph import Node, Program, RowLaunch, reachable
 from mirgen.ir.layouts import PACKED
 from mirgen.ir.ops import Op
 from mirgen.ir.packing import PANEL
-from mirgen.ir.types import e4m3, f16
+from mirgen.ir.pairings import byte_obstacle
+from mirgen.ir.types import e4m3
 from mirgen.plan.kernels import Field, Kernel
 
 # What a block knows of its first tile while the kernel before is still running.
@@ -42,7 +44,8 @@ def problem_of(launch: RowLaunch) -> Problem:
         groups=term_of(grouping.rows.shape[0]) if grouping else None,
         jobs=len(jobs),
         products=len(jobs[0].products),
-        passes=tuple(_describe(products) for job in jobs for products in _passes(job)),
+        passes=tuple(describe(products) for job in jobs for products in _passes(job)),
+        span=reduced_span(launch),
     )
 
 
@@ -85,7 +88,7 @@ def _write(
             attrs.evolve(
                 written[rule.tiling],
                 limit=rule.limit,
-                reason=rule.reason,
+                reason=rule.reason + _cores(jobs[0].products[0]),
                 needs=rule.tiling.capability,
                 replaced_on=rule.replaced_on,
             )
@@ -119,36 +122,32 @@ def _first_tile(launch: RowLaunch, previous: RowLaunch | None) -> _FirstTile:
 def _passes(job: Job) -> Iterator[Sequence[Node]]:
     """Products that share x and a weight format go through K together."""
     first, last = job.products[0], job.products[-1]
-    if same_rows(first.inputs[0], last.inputs[0]) and _describe([first]) == _describe([last]):
+    readings = {(describe([one]), unit_type(one, 0, False), _blocks(one)) for one in (first, last)}
+    if same_rows(first, last) and len(readings) == 1:
         yield job.products
     else:
         yield from ([product] for product in job.products)
 
 
-def _describe(products: Sequence[Node]) -> Pass:
-    x, data = products[0].inputs[:2]
-    format = products[0].product.format
-    return Pass(
-        length=int(x.shape[1]),
-        products=len(products),
-        bits=format.element.bits if format else 16,
-        block=format.block if format else None,
-        packed=data.buffer.layout is PACKED,
-        gathers=x.op is Op.GATHER,
-        # An e8m0 scale may not fit in f16.
-        scales_sums=format is not None and format.scale is not e4m3 and x.dtype is f16,
+def _blocks(product: Node) -> tuple[int, int, int]:
+    """The rows and columns of a block of weights, and the columns of one of x."""
+    format, x_format = product.product.format, product.product.x_format
+    columns = [
+        (one and one.block_columns) or int(product.inputs[0].shape[1]) for one in (format, x_format)
+    ]
+    return format.block_rows if format else 1, columns[0], columns[1]
+
+
+def _cores(product: Node) -> str:
+    """For `mirgen show`: where a quantized x is multiplied, and why."""
+    own = product.product
+    if own.x_format is None:
+        return ""
+    if why := byte_obstacle(own.x_format, own.format, describe([product]).packed):
+        return f"; x is decoded to bf16 first, since {why}"
+    return f"; on the {product.activation} tensor cores" + (
+        ", which sm_80 lacks, so there it widens the codes to f16" * (product.activation is e4m3)
     )
-
-
-def _gain(product: Node) -> int:
-    """What the decoding of templates/device/weights.cuh leaves out of the sums."""
-    own = _describe([product])
-    format = product.product.format
-    if format is None or own.bits != 4 or own.scales_sums:
-        return 1
-    if own.packed:
-        return 2**7 if format.scale is e4m3 else 2**16
-    return 2**7 if product.inputs[0].dtype is f16 else 2**5
 
 
 class _Writer:
@@ -195,7 +194,9 @@ class _Writer:
             grid=spell(grid),
             shared_bytes=tiling.shared_bytes(problem),
             stage_bytes=tiling.stage_bytes(problem),
-            activation=first.inputs[0].dtype,
+            activation=first.activation,
+            promotes=problem.promotes,
+            crew=tiling.crew(problem),
             products=problem.products,
             passes=len(problem.passes),
             width=problem.width,
@@ -216,6 +217,12 @@ class _Writer:
             tuple(field for field, _ in declared),
             bundled=True,
             alignments=self._callbacks.alignments if tiling.aligned else {},
+            # The epilogue does not write the rows that pad a layout's tiles.
+            cleared=tuple(
+                one.buffer.name
+                for one in self._launch.stores
+                if one.buffer.layout.is_tiled and one.buffer.role != "mutable"
+            ),
             schedule=tiling.name,
             blocks_per_sm=tiling.blocks_per_sm if tiling.is_persistent else 0,
         )
@@ -240,7 +247,7 @@ class _Writer:
     def _job(self, number: int, job: Job) -> dict[str, Any]:
         suffix = str(number) if len(self._jobs) > 1 else ""
         passes = list(_passes(job))
-        gains = {one: _gain(one) for one in job.products}
+        gains = {one: gain(one) for one in job.products}
         width, items = self._problem.width, self._tiling.items(self._problem)
         epilogue = self._callbacks.epilogue(job.stores, gains, width, items)
         require_compilable([*epilogue.for_tile, *epilogue.for_batch], self._launch.declaration)
@@ -255,17 +262,11 @@ class _Writer:
         }
 
     def _pass(self, name: str, first_product: int, products: Sequence[Node]) -> dict[str, Any]:
-        own, x, format = _describe(products), products[0].inputs[0], products[0].product.format
-        pitch = self._tiling.pitch(own)
-        any_order = not self._tiling.uses_wgmma and not own.scales_sums
-        codes = {
-            16: f"PlainCodes<{pitch}>",
-            8: f"Fp8Codes<{pitch}>",
-            4: f"StoredFp4Codes<{pitch}, {str(any_order).lower()}>",
-        }[own.bits]
-        scales = f"{format.scale.name.capitalize()}Scales" if format else "NoScales"
-        if own.packed:
-            codes = "PackedFp4Codes"
+        first = products[0]
+        own, operands = describe(products), first.product.named(first.inputs)
+        x, x_scales = operands["x"], operands.get("x_scales")
+        block_rows, block_columns, x_block = _blocks(first)
+        columns = self._problem.columns
         by_map = self._tiling.uses_maps and not own.gathers
         tile_rows = self._tiling.tile_rows(self._problem)
         weights = [self._weights(product, own) for product in products]
@@ -275,9 +276,15 @@ class _Writer:
         return {
             "name": name,
             "comment": f"Rows of {(x.inputs[0] if own.gathers else x).buffer.name} times {names}",
-            "codes": codes,
-            "scales": scales,
-            "packed": own.packed,
+            "unit": unit_type(first, self._tiling.pitch(own), self._tiling.uses_wgmma),
+            "decodes": own.decodes,
+            "stored_scales": own.has_stored_scales,
+            "streams": first.product.format is not None and not stages_scales(first),
+            "block_rows": block_rows,
+            "block_columns": block_columns,
+            # Whether a thread's two rows, which are 8 apart, always have the same scales.
+            "rows_agree": isinstance(columns, int) and block_rows % 16 == columns % 16 == 0,
+            "x_scales": x_scales and self._x_scales(x_scales, x_block),
             "length": own.length,
             "first_product": first_product,
             "gathers": own.gathers,
@@ -290,6 +297,11 @@ class _Writer:
             },
         }
 
+    def _x_scales(self, scales: Node, block: int) -> dict[str, Any]:
+        buffer = (scales.inputs[0] if scales.op is Op.GATHER else scales).buffer
+        step = f"{self._fields.layout(buffer)}.column_stride" if buffer.layout.is_described else 1
+        return {"row": self._callbacks.x_row(scales), "block": block, "step": step}
+
     def _weights(self, product: Node, own: Pass) -> dict[str, tuple[str, str]]:
         """The C++ type and code of each array of a weight."""
         data = product.inputs[1]
@@ -297,12 +309,15 @@ class _Writer:
             parts = {"codes": ("const TensorMap&", self._map(data, PANEL, self._tiling.pitch(own)))}
         else:
             parts = {"codes": self._matrices(data)}
-        if own.packed:
-            parts["scales"] = self._matrices(product.inputs[2])
-        elif own.block:
-            buffer = product.inputs[2].buffer
-            parts["scales"] = ("const u8*", self._fields.address(buffer, writes=False))
-            parts["layout"] = ("const ScaleLayout&", self._fields.layout(buffer))
+        for part, load in product.product.named(product.inputs).items():
+            if part not in ("scales", "zeros"):
+                continue
+            if load.buffer.layout is PACKED:
+                parts[part] = self._matrices(load)
+                continue
+            address = self._fields.address(load.buffer, writes=False)
+            parts[part] = (pointer_type(load.buffer, writes=False), address)
+            parts[f"{part}_layout"] = ("const ScaleLayout&", self._fields.layout(load.buffer))
         return parts
 
     def _matrices(self, load: Node) -> tuple[str, str]:

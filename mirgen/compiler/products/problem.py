@@ -6,6 +6,7 @@ import math
 
 import attrs
 
+from mirgen.compiler.fusion import EPILOGUE_WIDTH
 from mirgen.ir.dims import Term
 from mirgen.ir.packing import PANEL
 
@@ -17,15 +18,31 @@ class Pass:
     length: int
     products: int
     bits: int
+    # The columns of a scale, if the weights' scales pass through shared memory.
     block: int | None
     packed: bool
     gathers: bool
     scales_sums: bool
+    x_bits: int = 16
+    has_x_scales: bool = False
+
+    @property
+    def unit(self) -> int:
+        """The columns in 128 bytes of x."""
+        return 1024 // self.x_bits
+
+    @property
+    def unit_count(self) -> int:
+        return math.ceil(self.length / self.unit)
+
+    @property
+    def decodes(self) -> bool:
+        return self.bits < self.x_bits
 
     @property
     def row_bytes(self) -> int:
         """Of one row of a unit."""
-        return PANEL * self.bits // 8
+        return self.unit * self.bits // 8
 
     @property
     def has_stored_scales(self) -> bool:
@@ -41,7 +58,7 @@ class Pass:
     @property
     def is_whole_pieces(self) -> bool:
         """Whether its rows end on 16 bytes, as asynchronous copies need."""
-        return self.length * (16 if self.packed else self.bits) % 128 == 0
+        return self.length * (self.x_bits if self.packed else self.bits) % 128 == 0
 
 
 @attrs.frozen
@@ -53,11 +70,18 @@ class Problem:
     # In each job.
     products: int
     passes: tuple[Pass, ...]
+    # The neighbouring columns that the epilogue reduces to one value.
+    span: int = 1
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each unit is summed apart on the 8-bit tensor cores, and then added in f32."""
+        return self.passes[0].x_bits == 8
 
     @property
     def width(self) -> int:
         """The neighbouring columns that the epilogue takes at once."""
-        return math.gcd(self.columns, 8) if isinstance(self.columns, int) else 1
+        return math.gcd(self.columns, EPILOGUE_WIDTH) if isinstance(self.columns, int) else 1
 
     @property
     def is_whole_pieces(self) -> bool:

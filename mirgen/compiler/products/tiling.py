@@ -57,10 +57,13 @@ class Tiling(ABC):
     @classmethod
     def fit(cls, problem: Problem, shape: Shape) -> Self:
         """The tiling with as many stages as fit. Stages shrink until there are three."""
+        depth = max(1, shape.slots // problem.products)
+        if PANEL * depth < problem.span and shape.teams != 2:
+            shape = attrs.evolve(shape, teams=2, split=1, blocks=1)
         tiling = cls(
             tokens=shape.tokens,
             teams=shape.teams,
-            depth=max(1, shape.slots // problem.products),
+            depth=depth,
             split=shape.split,
             units=shape.units,
             stages=MAX_STAGES,
@@ -109,8 +112,7 @@ class Tiling(ABC):
         """Whether a block takes one tile after another."""
         return False
 
-    @property
-    def registers(self) -> tuple[int, int] | None:
+    def registers(self, problem: Problem) -> tuple[int, int] | None:
         """For a copying thread and a multiplying one, where an even share would be too few."""
         return None
 
@@ -139,12 +141,26 @@ class Tiling(ABC):
     def batch(self, problem: Problem) -> int:
         """The tokens that the epilogue passes through shared memory at a time."""
         most = 8 if problem.width <= 2 else 32 if self.split == 1 and self.tokens > 32 else 16
-        return min(self.tokens, most)
+        # The threads of one token must cover a span.
+        threads = WARPGROUP * self.split * self.crew(problem)
+        return min(self.tokens, most, threads * problem.width // problem.span)
+
+    def crew(self, problem: Problem) -> int:
+        """The teams that share an epilogue, so that it holds whole spans."""
+        return math.ceil(problem.span / (PANEL * self.depth))
 
     def items(self, problem: Problem) -> int:
         """The chunks of one token that a thread stores."""
-        threads = WARPGROUP * self.split // self.batch(problem)
-        return max(1, self.depth * PANEL // problem.width >> threads.bit_length() - 1)
+        crew = self.crew(problem)
+        threads = WARPGROUP * self.split * crew // self.batch(problem)
+        return max(1, crew * self.depth * PANEL // problem.width >> threads.bit_length() - 1)
+
+    def held_registers(self, problem: Problem) -> int:
+        """Of a multiplying thread, for its sums and for what a unit keeps in flight."""
+        sums = self.depth * problem.products * self.tokens // 2
+        if not (problem.promotes and self.uses_wgmma):
+            return sums
+        return sums + self.tokens // 2 + 32 * any(one.decodes for one in problem.passes)
 
     def pitch(self, own: Pass) -> int:
         """The bytes of a row of stored weights in shared memory: as many units as fit in 128."""
@@ -154,6 +170,8 @@ class Tiling(ABC):
         units = self.split * self.units
         weights = max(one.products * one.panel_bytes(units) for one in problem.passes)
         size = units * 2 * PANEL * self.tokens + self.teams * self.depth * weights
+        if any(one.has_x_scales for one in problem.passes):
+            size += units * 4 * (self.tokens + self.tokens % 16)
         return -(-size // _SWIZZLE_BYTES) * _SWIZZLE_BYTES
 
     def epilogue_bytes(self, problem: Problem) -> int:

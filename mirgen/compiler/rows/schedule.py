@@ -12,7 +12,6 @@ from mirgen.ir.dims import static_size
 from mirgen.ir.graph import Node, RowLaunch, Store, reachable
 from mirgen.ir.ops import LEAVES, MOVES, REDUCTIONS, Op
 from mirgen.ir.requests import MAX_THREADS, WARP
-from mirgen.ir.types import e2m1
 
 # 32 to 64 bytes of loads per thread keep the memory system busy at full occupancy.
 _VALUES_PER_THREAD = 32
@@ -110,8 +109,8 @@ def choose_rows(launch: RowLaunch) -> RowSchedule:
 
 def _vector(launch: RowLaunch, length: int) -> int:
     """Makes the widest store 16 bytes, since a wider one leaves gaps within a warp."""
-    if any(store.quantized and store.quantized[0].element is e2m1 for store in launch.stores):
-        # FP4 is bound by arithmetic, and a thread that holds a whole block finds its scale once.
+    if any(store.quantized and store.quantized[0].per_byte > 1 for store in launch.stores):
+        # Arithmetic binds here, and a thread that holds a whole block finds its scale once.
         return 16
     stored = [
         store.buffer.dtype.bits

@@ -174,7 +174,9 @@ class SectionWriter:
             return self._cooperation.cover(store.value, run)
         # Data and scales share a sweep, so that each scale is found once.
         format, length = store.quantized
-        values = max(format.per_byte, math.gcd(self._schedule.vector, format.block or length))
+        values = max(
+            format.per_byte, math.gcd(self._schedule.vector, format.block_columns or length)
+        )
         chunks, size = store_length(store) // values, static_size(store.value.shape)
         return self._threads.sweep(chunks), max(1, size // chunks), max(1, chunks // size)
 

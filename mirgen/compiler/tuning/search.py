@@ -24,7 +24,7 @@ _MAX_REGISTERS = 255
 _WORKING_REGISTERS = 32
 _MAX_WARPGROUPS = 4
 _ALLOWED = {
-    "tokens": (8, 16, 32, 48, 64, 80, 96, 128, 144, 192, 256),
+    "tokens": (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256),
     "teams": (1, 2, 3),
     "slots": (1, 2),
     "split": (1, 2, 4),
@@ -73,8 +73,8 @@ def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
             "each block, and room for their sums"
         )
     share = min(_REGISTERS_PER_SM // (tiling.threads * tiling.blocks_per_sm), _MAX_REGISTERS)
-    sums = tiling.depth * problem.products * tiling.tokens // 2
-    if sums + _WORKING_REGISTERS > (tiling.registers[1] if tiling.registers else share):
+    _, registers = tiling.registers(problem) or (0, share)
+    if tiling.held_registers(problem) + _WORKING_REGISTERS > registers:
         raise MirgenError(f"{request.name} does not fit in registers")
     return tiling
 

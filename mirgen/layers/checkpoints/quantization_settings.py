@@ -3,8 +3,8 @@
 import mirgen as mg
 from mirgen.layers.checkpoints.settings import Settings, get, size, word
 
-_FORMATS = {"nvfp4": mg.nvfp4, "mxfp4": mg.mxfp4, "mxfp8": mg.mxfp8}
-_MODELOPT_FORMATS = _FORMATS | {"w4a16_nvfp4": mg.nvfp4}
+KNOWN_FORMATS = {"nvfp4": mg.nvfp4, "mxfp4": mg.mxfp4, "mxfp8": mg.mxfp8}
+_MODELOPT_FORMATS = KNOWN_FORMATS | {"w4a16_nvfp4": mg.nvfp4}
 # By element type, bits and block length.
 _COMPRESSED_FORMATS = {"float4/16": mg.nvfp4, "float4/32": mg.mxfp4, "float8/32": mg.mxfp8}
 
@@ -25,7 +25,7 @@ def method_and_format(
     if method and not method.startswith("modelopt"):
         raise _unsupported(f"the quantization method {method!r}")
     if "bits" in stated or "mode" in stated:
-        return "mlx", _look_up(_FORMATS, word(stated, "mode") or "affine", "the MLX mode")
+        return "mlx", _look_up(KNOWN_FORMATS, word(stated, "mode") or "affine", "the MLX mode")
     if not stated and modelopt is None:
         return None, None
     for source in (modelopt or {}, stated):

@@ -97,7 +97,7 @@ class StoredWeights:
         """Whether it is a zero point of 0, or the columns' natural order."""
         if tensor.endswith(".weight_zero_point"):
             return not self._tensors.read(tensor).astype(np.float32).any()
-        block = self._config.format and self._config.format.block
+        block = self._config.format and self._config.format.block_columns
         if tensor.endswith(".weight_g_idx") and block:
             groups = self._tensors.read(tensor).reshape(-1)
             return np.array_equal(groups, np.arange(groups.size) // block)

@@ -31,7 +31,7 @@ _TILE_OVERHEAD = {"packed": 22, "stored": 32, "plain": 128}
 
 def weight_kind(problem: Problem) -> str:
     own = problem.passes[0]
-    return "plain" if own.bits == 16 else "packed" if own.packed else "stored"
+    return "plain" if not own.decodes else "packed" if own.packed else "stored"
 
 
 def may_gain_from_clusters(problem: Problem) -> bool:
@@ -62,7 +62,8 @@ def dense_cycles(problem: Problem, tiling: Tiling, rows: int) -> float:
     panels, tokens = tiling.teams * tiling.depth, tiling.tokens
     across = math.ceil(columns / (PANEL * panels)) * problem.jobs
     tiles = math.ceil(rows / tokens) * across
-    steps = panels * sum(one.products * one.length / 16 for one in problem.passes) / problem.jobs
+    steps = panels * sum(one.products * 4 * one.length / one.unit for one in problem.passes)
+    steps /= problem.jobs
     weight_bytes = problem.passes[0].panel_bytes(4) / 16
     fetched = weight_bytes + 32 * tokens / (panels * problem.products)
     step = max(_step_cycles(weight_kind(problem), tiling), fetched / _ALONE)
@@ -82,7 +83,7 @@ def _in_clusters(problem: Problem, tiling: Tiling, tile: float, waves: int) -> f
     # These blocks are not persistent, so one that had to wait for room would start from cold.
     if waves > tiling.blocks_per_sm:
         return math.inf
-    stages = math.ceil(problem.passes[0].length / (PANEL * tiling.split * tiling.units))
+    stages = math.ceil(problem.passes[0].unit_count / (tiling.split * tiling.units))
     share = math.ceil(stages / tiling.cluster) / stages
     sent = (tiling.cluster - 1) * tiling.sum_panels(problem) * tiling.tokens
     # A single warpgroup cannot keep a multiprocessor busy.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mirgen.compiler.products.family import Rule, up_to
 from mirgen.compiler.products.hopper.costs import (
@@ -30,6 +30,8 @@ _DENSE_SHAPES = (
     Shape(128, teams=3, units=2),
     *(Shape(tokens, teams=2, slots=2, units=2) for tokens in (128, 144)),
 )
+# The widest that leaves room to decode, beside a second set of sums.
+PROMOTING_SHAPES = (Shape(160, teams=2, units=2),)
 CLUSTER_SHAPES = (
     *(Shape(tokens, split=2, units=4, cluster=n) for tokens in (8, 16, 32) for n in (2, 3, 4)),
     *(Shape(tokens, units=4, blocks=3, cluster=4) for tokens in (8, 16)),
@@ -63,12 +65,14 @@ def _grouped(problem: Problem) -> Iterator[Rule]:
     else:
         for rows, tokens in ((5, 8), (26, 32), (36, 48), (52, 64)):
             yield up_to(problem, rows, _fit(problem, Shape(tokens, slots=2, units=4, blocks=2)))
-    wide = [_fit(problem, Shape(tokens, teams=2, slots=2, units=2)) for tokens in (96, 128, 144)]
-    if weight_kind(problem) == "plain" and problem.products == 1:
-        wide.append(_fit(problem, Shape(192, teams=2, units=2)))
-    best = _cheapest(wide, _GROUP_ROWS, lambda one, rows: group_cost(problem, one, rows))
+    wide = _roomy(problem, [Shape(tokens, teams=2, slots=2, units=2) for tokens in (96, 128, 144)])
     # With more rows still the last tile matters little, and this one keeps the most stages.
-    yield from _ranges(problem, [*_GROUP_ROWS, 0], [*best, wide[1]])
+    last = wide[:2][-1]
+    if problem.products == 1:
+        narrow = [Shape(192, teams=2, units=2)] * (weight_kind(problem) == "plain")
+        wide += _roomy(problem, [*narrow, *PROMOTING_SHAPES * problem.promotes])
+    best = _cheapest(wide, _GROUP_ROWS, lambda one, rows: group_cost(problem, one, rows))
+    yield from _ranges(problem, [*_GROUP_ROWS, 0], [*best, last])
 
 
 def _few_groups(problem: Problem) -> Iterator[Rule]:
@@ -100,22 +104,25 @@ def _thin(problem: Problem, tokens: int) -> Tiling:
 
 
 def _dense(problem: Problem) -> Iterator[Rule]:
-    tilings = [
-        _fit(problem, shape)
-        for shape in _DENSE_SHAPES
-        # More sums would not fit in registers.
-        if max(shape.slots, problem.products) * shape.tokens <= (128 if shape.teams > 2 else 288)
-    ]
+    tilings = _roomy(problem, [*_DENSE_SHAPES, *PROMOTING_SHAPES * problem.promotes])
     if may_gain_from_clusters(problem):
-        shared = (_fit(problem, shape) for shape in CLUSTER_SHAPES)
-        tilings += (one for one in shared if one.suits_cluster(problem))
+        tilings += (one for one in _roomy(problem, CLUSTER_SHAPES) if one.suits_cluster(problem))
     best = _cheapest(tilings, _DENSE_ROWS, lambda one, rows: dense_cycles(problem, one, rows))
     return _ranges(problem, _DENSE_ROWS, [_in_one_wave(problem, one) for one in best])
 
 
+def _roomy(problem: Problem, shapes: Iterable[Shape]) -> list[Tiling]:
+    """The tilings whose sums fit in registers."""
+    most = 192 if problem.promotes else 144
+    tilings = (_fit(problem, shape) for shape in shapes)
+    return [
+        one for one in tilings if one.held_registers(problem) <= (64 if one.teams > 2 else most)
+    ]
+
+
 def _in_one_wave(problem: Problem, tiling: Tiling) -> Tiling:
     """With few tokens, a last wave that is partly empty cannot keep the memory busy."""
-    if not isinstance(problem.columns, int) or problem.jobs * problem.products > 1:
+    if not isinstance(problem.columns, int) or problem.jobs * problem.products * problem.span > 1:
         return tiling
     waves, kind = math.ceil(problem.columns / PANEL / MULTIPROCESSORS), weight_kind(problem)
     if (waves, kind) == (3, "packed") and tiling.tokens <= 16:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Self
 
 import attrs
@@ -28,7 +27,7 @@ class HopperTiling(Tiling):
         # However few its tokens, a wgmma holds up decoding for as long as two mma.sync do. FP4 as
         # stored is also cheaper to decode for mma.sync, which can take K in any order.
         is_stored_fp4 = any(one.bits == 4 and not one.packed for one in problem.passes)
-        uses_wgmma = shape.tokens > (32 if is_stored_fp4 else 8)
+        uses_wgmma = problem.promotes or shape.tokens > (32 if is_stored_fp4 else 8)
         return attrs.evolve(super().fit(problem, shape), uses_wgmma=uses_wgmma)
 
     @property
@@ -48,13 +47,16 @@ class HopperTiling(Tiling):
         return self.stages * self.stage_bytes(problem) + self.epilogue_bytes(problem)
 
     def copy_threads(self, problem: Problem) -> int:
-        by_hand = any(one.gathers or one.has_stored_scales for one in problem.passes)
+        by_hand = any(
+            one.gathers or one.has_stored_scales or one.has_x_scales for one in problem.passes
+        )
         return WARPGROUP if by_hand else WARP
 
     def own_context(self, problem: Problem) -> dict[str, Any]:
         return {
             "widths": self._widths(problem),
             "prefetched_stages": _prefetched_stages(problem),
+            "registers": self.registers(problem),
             "control_bytes": _CONTROL_BYTES,
         }
 
@@ -62,15 +64,16 @@ class HopperTiling(Tiling):
     def is_persistent(self) -> bool:
         return self.cluster == 1
 
-    @property
-    def registers(self) -> tuple[int, int] | None:
+    def registers(self, problem: Problem) -> tuple[int, int] | None:
         shares = {(2, 1): (72, 216), (3, 1): (56, 152), (1, 2): (56, 200)}
+        if problem.promotes:
+            shares[2, 1] = (56, 224) if any(one.gathers for one in problem.passes) else (40, 232)
         key = (self.teams * self.split, self.blocks_per_sm)
         return shares.get(key) if self.tokens >= 32 else None
 
     def suits_cluster(self, problem: Problem) -> bool:
         """Each block needs a stage to carry its tile, and the last needs room for all sums."""
-        shortest = min(math.ceil(one.length / PANEL) for one in problem.passes)
+        shortest = min(one.unit_count for one in problem.passes)
         sums = 4 * PANEL * self.tokens * self.sum_panels(problem)
         return self.cluster == 1 or (
             problem.groups is None
@@ -102,4 +105,4 @@ def _prefetched_stages(problem: Problem) -> int:
     """
     if problem.groups is None:
         return 1
-    return 2 if problem.passes[0].packed else 0 if problem.passes[0].bits == 16 else 1
+    return 2 if problem.passes[0].packed else int(problem.passes[0].decodes)
