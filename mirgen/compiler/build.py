@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from mirgen.compiler.fusion import obstacles, park, products_in
+from mirgen.compiler.fusion import obstacles, park, products_in, set_apart
 from mirgen.compiler.products.kernel import write_product_kernels
 from mirgen.compiler.rows.kernel import write_row_kernel
 from mirgen.compiler.signature import array_of, signature_of
@@ -55,7 +55,7 @@ def plan_with_sites(program: Program) -> tuple[Plan, list[Site]]:
             steps.append([write_template_kernel(program, launch)])
             continue
         if in_the_way := obstacles(launch):
-            pending += reversed(park(launch, in_the_way[0], buffers, names))
+            pending += reversed(set_apart(launch) or park(launch, in_the_way[0], buffers, names))
             continue
         previous = sites[-1].launch if sites and sites[-1].step == len(steps) - 1 else None
         if products_in(launch.roots):

@@ -160,7 +160,18 @@ def _suits_epilogue(store: Store, shape: Shape) -> bool:
     if run is None or len(store.value.shape) != 2:
         return False
     # Other layouts are stored an element at a time.
-    return store.buffer.layout is LINEAR or run >= EPILOGUE_WIDTH
+    layout = store.buffer.layout
+    return layout is LINEAR or (run >= EPILOGUE_WIDTH and not layout.is_for_products)
+
+
+def set_apart(launch: RowLaunch) -> tuple[RowLaunch, RowLaunch] | None:
+    """The stores of products, and then the others, if those alone keep it from being one kernel."""
+    own = tuple(store for store in launch.stores if products_in(store.roots))
+    others = tuple(store for store in launch.stores if store not in own)
+    if not own or not others or any(store.buffer.role == "mutable" for store in launch.stores):
+        return None
+    first = RowLaunch(launch.declaration, own)
+    return None if obstacles(first) else (first, RowLaunch(launch.declaration, others))
 
 
 def park(

@@ -17,6 +17,12 @@ struct UnitScaling {
     }
     return own;
   }
+  // With AGREE, the two rows are known to have the same.
+  template <bool AGREE>
+  __device__ void share(float (&theirs)[2], int lane) const {
+    theirs[0] = from_lane(factors[0], lane);
+    theirs[1] = AGREE ? theirs[0] : from_lane(factors[1], lane);
+  }
 };
 
 // Codes that the tensor cores take as they are.
@@ -29,10 +35,7 @@ struct ByteWeights : UnstagedScales<128, 128> {
   float factors[2];
 
   template <bool AGREE>
-  __device__ void take(const Scaling& held, int lane) {
-    factors[0] = from_lane(held.factors[0], lane);
-    factors[1] = AGREE ? factors[0] : from_lane(held.factors[1], lane);
-  }
+  __device__ void take(const Scaling& held, int lane) { held.template share<AGREE>(factors, lane); }
   __device__ void decode(int step, u32 (&words)[4]) const { codes.decode<u8>(step, words); }
 };
 
@@ -43,48 +46,68 @@ struct Selectors {
 
   __device__ void read(const u8* rows, int first_byte) {
     UNROLL for (int j = 0; j < 16; ++j) {
-      const int byte = first_byte + j / 2 * 8 + threadIdx.x % 4 * 2;
-      const u8* own = rows + swizzled<PITCH>(panel_row() + j % 2 * 8, byte);
+      const u8* own = stored_byte<PITCH>(rows, j % 2, first_byte, j / 2 * 8) + threadIdx.x % 4 * 2;
       fours[j / 4][j % 4] = *reinterpret_cast<const u16*>(own);
     }
   }
 };
 
-// Four-bit codes whose values, less any zero point, are exact in E4M3.
-template <int PITCH, class Element, class Scale, class Zero>
-struct NibbleWeights : UnstagedScales<64, PITCH> {
-  using Scaling = UnitScaling<Scale, Zero>;
+// The E4M3 bytes of four codes, from a table of all 16. A selector with its top bit set gives
+// copies of a top bit and no entry, so each half of the table is looked up with that bit clear.
+__device__ inline u32 look_up(const u32 (&table)[4], u32 four) {
+  const u32 is_high = permute_bytes(four * 16, four, 0xD9C8), low_bits = four & 0x7777;
+  return select_bits(is_high, permute_bytes(table[2], table[3], low_bits),
+                     permute_bytes(table[0], table[1], low_bits));
+}
+
+// Four-bit codes that stand for these E4M3 bytes.
+template <int PITCH, class Scale, u32... WORDS>
+struct TableWeights : UnstagedScales<64, PITCH> {
+  using Scaling = UnitScaling<Scale, Absent>;
   static constexpr int GRANULE = 128;
   static constexpr bool DECODES = true;
   Selectors<PITCH> codes;
   float factors[2];
-  // For each row, the bytes of the 16 codes.
-  u32 tables[2][4];
 
-  __device__ static u32 table_word(u32 quarter, float zero) {
-    float values[4];
-    UNROLL for (int i = 0; i < 4; ++i) values[i] = Element::unpack(4 * quarter + i, 0) - zero;
-    return e4m3::pack(values);
-  }
   template <bool AGREE>
-  __device__ void take(const Scaling& held, int lane) {
-    UNROLL for (int row = 0; row < 2; ++row) {
-      factors[row] = from_lane(held.factors[row], lane);
-      if constexpr (Same<Zero, Absent>::VALUE) {
-        UNROLL for (int i = 0; i < 4; ++i) tables[row][i] = table_word(i, 0);
+  __device__ void take(const Scaling& held, int lane) { held.template share<AGREE>(factors, lane); }
+  __device__ void decode(int step, u32 (&words)[4]) const {
+    const u32 table[4] = {WORDS...}, halved[4] = {WORDS / 2 ...};
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 four = codes.fours[step][i];
+      if constexpr ((WORDS | ...) & 0x01010101) {
+        words[i] = look_up(table, four);
       } else {
-        const u32 own = table_word(threadIdx.x % 4, from_lane(held.zeros[row], lane));
-        UNROLL for (int i = 0; i < 4; ++i) tables[row][i] = from_lane(own, i);
+        // Halved, no entry has its top bit set, so the half that a code is not in gives 0.
+        words[i] = 2 * (permute_bytes(halved[0], halved[1], four) +
+                        permute_bytes(halved[2], halved[3], four ^ 0x8888));
       }
     }
   }
-  __device__ void decode(int step, u32 (&words)[4]) const {
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const u32 four = codes.fours[step][i], low_bits = four & 0x7777, *table = tables[i % 2];
-      words[i] = permute_bytes(permute_bytes(table[0], table[1], low_bits),
-                               permute_bytes(table[2], table[3], low_bits),
-                               mask_and_set(four >> 1, 0x4444, 0x3210));
+};
+
+// Four-bit codes less a zero point. The four lanes that share a row each make a word of its table.
+template <int PITCH, class Scale>
+struct ZeroPointWeights : UnstagedScales<64, PITCH> {
+  using Scaling = UnitScaling<Scale, ZeroPoint>;
+  static constexpr int GRANULE = 128;
+  static constexpr bool DECODES = true;
+  Selectors<PITCH> codes;
+  float factors[2];
+  u32 tables[2][4];
+
+  template <bool AGREE>
+  __device__ void take(const Scaling& held, int lane) {
+    held.template share<AGREE>(factors, lane);
+    UNROLL for (int row = 0; row < 2; ++row) {
+      const float first = float(threadIdx.x % 4 * 4) - from_lane(held.zeros[row], lane);
+      const float values[4] = {first, first + 1, first + 2, first + 3};
+      const u32 own = e4m3::pack(values);
+      UNROLL for (int i = 0; i < 4; ++i) tables[row][i] = from_lane(own, i);
     }
+  }
+  __device__ void decode(int step, u32 (&words)[4]) const {
+    UNROLL for (int i = 0; i < 4; ++i) words[i] = look_up(tables[i % 2], codes.fours[step][i]);
   }
 };
 

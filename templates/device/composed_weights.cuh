@@ -10,6 +10,13 @@ struct UnstagedScales {
   static constexpr bool STORED_SCALES = false, SCALES_SUMS = false, REORDERS = false;
 };
 
+// In shared memory, byte `byte` of the unit that starts at `first`, in one of this thread's rows.
+// Written so, all of a 16-byte piece in both rows takes one address and constant offsets.
+template <int PITCH>
+__device__ inline const u8* stored_byte(const u8* rows, int row, int first, int byte) {
+  return rows + swizzled<PITCH>(panel_row(), first + byte / 16 * 16) + row * 8 * PITCH + byte % 16;
+}
+
 // `pair` gives a word with the pair's first code in slot 0, and its second in slot SECOND.
 template <int BITS, int ROW_PITCH>
 struct StoredCodes {
@@ -20,8 +27,8 @@ struct StoredCodes {
 
   __device__ void read(const u8* start, int byte) { rows = start, first_byte = byte; }
   __device__ u32 pair(int step, int pair) const {
-    const int byte = first_byte + (step * 16 + pair / 2 * 8 + threadIdx.x % 4 * 2) * BITS / 8;
-    const u8* own = rows + swizzled<ROW_PITCH>(panel_row() + pair % 2 * 8, byte);
+    const u8* own = stored_byte<ROW_PITCH>(rows, pair % 2, first_byte, (2 * step + pair / 2) * BITS);
+    own += threadIdx.x % 4 * BITS / 4;
     return BITS == 4 ? *own * 0x1001 : *reinterpret_cast<const u16*>(own);
   }
 };
@@ -106,13 +113,15 @@ struct PairScaling {
     UNROLL for (int row = 0; row < 2; ++row) {
       const float scale = SCALES ? Scale::unpack(bits.scales[row], 0) : 1;
       const float zero = Zero::unpack(bits.zeros[row], 0);
-      shifts[row] = -(BASE + Element::BIAS) - (POINTS ? zero : 0);
-      const float lost = shifts[row] - T::round(shifts[row]);
+      shifts[row] = -BASE - zero;
+      const float lost = POINTS ? shifts[row] - T::round(shifts[row]) : 0;
       scales[row] = SPLITS ? T::round(scale) : scale;
       rests[row] = fabsf(scale) < infinity() ? scale - scales[row] : 0;
       addends[row] = !POINTS ? zero : lost ? lost * scale : 0;
     }
-    return {T::pack(shifts), T::pack(scales), T::pack(rests), T::pack(addends)};
+    // NVRTC 12.9 and 13.0 can crash on a conversion of constants beside wgmma.
+    return {POINTS ? T::pack(shifts) : (BASES | Element::BIAS * 0x10001) ^ 0x80008000,
+            SCALES ? T::pack(scales) : 0, SPLITS ? T::pack(rests) : 0, ADDS ? T::pack(addends) : 0};
   }
   __device__ PairScaling from(int lane) const {
     PairScaling theirs = *this;

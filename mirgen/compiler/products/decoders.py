@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from mirgen.compiler.cuda.text import element_type
 from mirgen.compiler.products.problem import Pass
+from mirgen.ir.elements import levels
 from mirgen.ir.formats import Format
 from mirgen.ir.graph import Node
 from mirgen.ir.layouts import PACKED
@@ -72,7 +73,10 @@ def unit_type(product: Node, pitch: int, uses_wgmma: bool) -> str:
             return f"ByteWeights<{scale}>"
         if folds_scales(format):
             return f"FoldedWeights<{pitch}>"
-        return f"NibbleWeights<{pitch}, {element}, {scale}, {zero}>"
+        if format.zero:
+            return f"ZeroPointWeights<{pitch}, {scale}>"
+        words = levels(format.element).astype(e4m3.numpy).view("<u4").tolist()
+        return f"TableWeights<{pitch}, {scale}, {', '.join(f'0x{one:08X}' for one in words)}>"
     codes = "PackedCodes" if own.packed else f"StoredCodes<{own.bits}, {pitch}>"
     parts = f"Activation, {element}, {scale}, {zero}"
     if _fits_pairs(format, product.activation, scale != "Absent"):
