@@ -7,7 +7,7 @@
 // Needs addresses and strides that are multiples of 16 bytes.
 // Body:   from line 660, after the helpers that it calls.
 
-namespace mirgen::linear_4abc860f {
+namespace mirgen::linear_49ffb0b2 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -780,8 +780,14 @@ struct UnitReader {
       own.read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
     }
   }
+  // Each slot that is read by itself needs this before the next unit.
+  __device__ void advance(u32 number, int i, int slot) {
+  }
   __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) {
-    UNROLL for (int slot = 0; slot < OWN; ++slot) read(stage, number, i, slot, units[slot]);
+    UNROLL for (int slot = 0; slot < OWN; ++slot) {
+      read(stage, number, i, slot, units[slot]);
+      advance(number, i, slot);
+    }
   }
 };
 
@@ -1160,4 +1166,4 @@ linear_kernel(const __grid_constant__ Arguments args) {
   }
 }
 
-}  // namespace mirgen::linear_4abc860f
+}  // namespace mirgen::linear_49ffb0b2

@@ -7,7 +7,7 @@
 // Needs addresses and strides that are multiples of 16 bytes.
 // Body:   from line 617, after the helpers that it calls.
 
-namespace mirgen::gate_live_rows_13a50470 {
+namespace mirgen::gate_live_rows_b4c92537 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -776,8 +776,14 @@ struct UnitReader {
       own.read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
     }
   }
+  // Each slot that is read by itself needs this before the next unit.
+  __device__ void advance(u32 number, int i, int slot) {
+  }
   __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) {
-    UNROLL for (int slot = 0; slot < OWN; ++slot) read(stage, number, i, slot, units[slot]);
+    UNROLL for (int slot = 0; slot < OWN; ++slot) {
+      read(stage, number, i, slot, units[slot]);
+      advance(number, i, slot);
+    }
   }
 };
 
@@ -997,4 +1003,4 @@ gate_live_rows_kernel(const __grid_constant__ Arguments args) {
   finish(store_batch, tile, shared, sums);
 }
 
-}  // namespace mirgen::gate_live_rows_13a50470
+}  // namespace mirgen::gate_live_rows_b4c92537

@@ -44,7 +44,8 @@ struct PartRows {
   const T* rows[2];
 
   __device__ void fetch(const ScaleLayout& layout, u32 block, u32 (&bits)[2]) const {
-    const int column = layout.in_row(block);
+    // Only bytes can be tiled.
+    const int column = sizeof(T) == 1 ? layout.in_row(block) : block * int(layout.column_stride);
     bits[0] = rows[0][column].bits;
     bits[1] = AGREE ? bits[0] : rows[1][column].bits;
   }

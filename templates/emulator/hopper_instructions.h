@@ -65,14 +65,14 @@ struct Cluster {
 MIRGEN_WGMMA(bf16)
 MIRGEN_WGMMA(f16)
 
-#define MIRGEN_BYTE_WGMMA(type, Sum)                                                     \
-  template <bool ADDS, int COUNT>                                                        \
-  void wgmma_##type(Sum (&sums)[COUNT], const unsigned (&a)[4], unsigned long long b) {  \
-    start_wgmma(Element::type, sums, 2 * COUNT, a, b, ADDS);                             \
-  }                                                                                      \
-  template <bool ADDS, int COUNT>                                                        \
-  void wgmma_##type(Sum (&sums)[COUNT], unsigned long long a, unsigned long long b) {    \
-    start_wgmma(Element::type, sums, 2 * COUNT, nullptr, b, ADDS, a);                    \
+#define MIRGEN_BYTE_WGMMA(type, Sum)                                                               \
+  template <int COUNT>                                                                             \
+  void wgmma_##type(Sum (&sums)[COUNT], const unsigned (&a)[4], unsigned long long b, bool adds) { \
+    start_wgmma(Element::type, sums, 2 * COUNT, a, b, adds);                                       \
+  }                                                                                                \
+  template <int COUNT>                                                                             \
+  void wgmma_##type(Sum (&sums)[COUNT], unsigned long long a, unsigned long long b, bool adds) {   \
+    start_wgmma(Element::type, sums, 2 * COUNT, nullptr, b, adds, a);                              \
   }
 MIRGEN_BYTE_WGMMA(e4m3, float)
 MIRGEN_BYTE_WGMMA(i8, int)

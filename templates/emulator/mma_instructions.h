@@ -58,6 +58,10 @@ inline void sync_team(int id, int threads, int line = __builtin_LINE()) {
   wait_for_team(id, threads, line);
 }
 
+inline void arrive_for_team(int id, int threads, int line = __builtin_LINE()) {
+  wait_for_team(id, threads, line, false);
+}
+
 inline void load_matrices(unsigned (&pairs)[4], const void* row) {
   ldmatrix(pairs, row);
 }

@@ -23,7 +23,8 @@ unsigned shared_offset(const void* pointer);
 void wait_for_grid_before();
 void wait_for_block(int line);
 void wait_for_cluster(int line);
-void wait_for_team(int id, int count, int line);
+// Unless it `stays`, the thread only counts toward the barrier.
+void wait_for_team(int id, int count, int line, bool stays = true);
 
 // Waits until every lane of `mask` has deposited `size` bytes for the same `operation`, then fills
 // `all` with the 32 deposits. A lane outside the mask reads as 0xFF bytes.

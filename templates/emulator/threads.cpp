@@ -334,7 +334,7 @@ void wait_for_cluster(int line) {
 
 int running_thread() { return running - threads; }
 
-void wait_for_team(int id, int count, int line) {
+void wait_for_team(int id, int count, int line, bool stays) {
   if (id < 1 || id >= NAMED_BARRIERS) fail("names barrier %d, which is not from 1 to 15", id);
   check_multiple("a barrier's count of threads", count, WARP_SIZE);
   auto& team = teams[id];
@@ -344,7 +344,7 @@ void wait_for_team(int id, int count, int line) {
   team.expected = count;
   running->team = id;
   running->barrier_line = line;
-  if (++team.arrived != count) return suspend(State::at_team);
+  if (++team.arrived != count) return suspend(stays ? State::at_team : State::ready);
   team.arrived = 0;
   for (Thread* thread = threads; thread < threads + thread_count; ++thread) {
     if (thread->state == State::at_team && thread->team == id) thread->state = State::ready;

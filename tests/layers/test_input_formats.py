@@ -68,11 +68,15 @@ def moe_case(format, dtype=bf16):
 )
 def test_moe(backend, format, input_format, dtype):
     x, ids, routing, banks = moe_case(format, dtype)
+    if input_format:
+        # With few bits, the first sums are exact on FP8 tensor cores. Else their error would move
+        # some codes of h by a whole step.
+        x = (np.sign(x) / 16).astype(dtype)
+        for bank in banks[:2] * (format.element is mg.e4m3):
+            bank.data[...] = bank.data & 0x80 | 0x70 | bank.data & 0x0C
     layer = MoE(*backend.put(tuple(banks)), input_format=input_format)
     y = backend.get(layer(*backend.put((x, ids, routing))))
-    # A gate that rounds the other way can move a code of h by a whole step.
-    tolerance = 1e-2 if input_format else 5e-3
-    assert_within(y, exact_moe(x, ids, routing, banks, input_format), tolerance)
+    assert_within(y, exact_moe(x, ids, routing, banks, input_format))
 
 
 @pytest.mark.parametrize("input_format", [mg.fp8_tensor, mg.nvfp4], ids=str)

@@ -57,6 +57,10 @@ class HopperTiling(Tiling):
             "widths": self._widths(problem),
             "prefetched_stages": _prefetched_stages(problem),
             "registers": self.registers(problem),
+            # A small tile's promotion is too short to be worth hiding.
+            "takes_turns": problem.promotes
+            and self.tokens >= 64
+            and self.teams > self.split == self.cluster == 1,
             "control_bytes": _CONTROL_BYTES,
         }
 
