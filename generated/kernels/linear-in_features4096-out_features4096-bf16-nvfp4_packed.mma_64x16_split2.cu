@@ -7,7 +7,7 @@
 // Needs addresses and strides that are multiples of 16 bytes.
 // Body:   from line 523, after the helpers that it calls.
 
-namespace mirgen::linear_de68e697 {
+namespace mirgen::linear_6d2cb7ac {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -623,7 +623,9 @@ struct Stage {
     return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit - unit % SHARED_ROW) * Unit::CODE_BYTES;
   }
   __device__ static int byte(u32 unit) { return unit % SHARED_ROW * Unit::ROW_BYTES; }
-  __device__ u8* scales(int panel) const { return codes(PANELS, 0) + panel * 64 * SCALE_ROW; }
+  __device__ u8* scales(int panel) const {
+    return x(STAGE_UNITS) + PANELS * STAGE_UNITS * Unit::CODE_BYTES + panel * 64 * SCALE_ROW;
+  }
   // Which of its matrix's panels this is. Those past the end repeat the last.
   __device__ static int source(const Arguments& args, const Tile& tile, int panel) {
     const int own = tile.first_panel + panel / Pass::OWN_SLOTS * DEPTH + panel % DEPTH;
@@ -700,6 +702,7 @@ static_assert(CREW == 1 || (CREW == TEAMS && DEPTH == 1));
 
 // A gap of 4 after each token avoids bank conflicts.
 using Staged = float[SPLIT][SLOTS][BATCH][68];
+constexpr int STAGED_BYTES = TEAMS * sizeof(Staged);
 
 // Passes BATCH tokens of a crew's sums through shared memory, which adds its warpgroups' parts in
 // a fixed order and leaves neighbouring columns in one thread.
@@ -740,6 +743,14 @@ struct Batch {
   }
 };
 
+template <class Epilogue>
+__device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
+                              const float (&sums)[SLOTS][TOKENS / 2]) {
+  Staged* staged = reinterpret_cast<Staged*>(shared) + team() / CREW;
+#pragma unroll 1
+  for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
+}
+
 // Gives the function that stores a batch. Items past an edge repeat the last row or chunk, and
 // store nothing.
 __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
@@ -763,14 +774,6 @@ __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
     UNROLL for (int i = 0; i < 8; ++i) y[i] = (products[0][0][i] * 128.0f) * weight_global_scale;
     if (live) store<ALIGNED>(out_row + chunk * 8, pack<bf16>(y));
   };
-}
-
-template <class Epilogue>
-__device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
-                              const float (&sums)[SLOTS][TOKENS / 2]) {
-  Staged* staged = reinterpret_cast<Staged*>(shared) + team() / CREW;
-#pragma unroll 1
-  for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
 }
 
 template <class Pass>
@@ -840,7 +843,7 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
 }
 
 // The epilogue takes the stages' place.
-static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES && TEAMS * sizeof(Staged) <= SHARED_BYTES);
+static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES && STAGED_BYTES <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(MATH_THREADS, 2)
 linear_kernel(const __grid_constant__ Arguments args) {
@@ -854,4 +857,4 @@ linear_kernel(const __grid_constant__ Arguments args) {
   finish(store_batch, tile, shared, sums);
 }
 
-}  // namespace mirgen::linear_de68e697
+}  // namespace mirgen::linear_6d2cb7ac

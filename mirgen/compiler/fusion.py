@@ -83,10 +83,10 @@ def obstacles(launch: RowLaunch) -> list[Node]:
     ]
 
 
-def reduced_span(launch: RowLaunch) -> int:
-    """The most neighbouring columns that a product's own kernel reduces to one value."""
+def reduced_spans(launch: RowLaunch) -> frozenset[int]:
+    """The runs of neighbouring columns that a product's own kernel reduces to one value."""
     local = _local_values(launch, products_in(launch.roots)) or ()
-    return max((int(one.inputs[0].shape[-1]) for one in local if one.op in REDUCTIONS), default=1)
+    return frozenset(int(one.inputs[0].shape[-1]) for one in local if one.op in REDUCTIONS)
 
 
 def _local_values(launch: RowLaunch, products: Sequence[Node]) -> set[Node] | None:

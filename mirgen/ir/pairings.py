@@ -10,6 +10,8 @@ from mirgen.ir.types import DType, e2m1, e4m3, e8m0, f16, f32, i8
 
 # The 8-bit tensor cores sum so many columns, before scales apply and f32 takes over.
 PROMOTED_COLUMNS = 128
+# A scale that is folded into its codes is at least this much of the largest among those columns.
+LEAST_FOLDED_SCALE = 2.0**-26
 # Beyond it, a 4-bit code less its zero point is no E4M3 value.
 MAX_E4M3_ZERO = 16
 
@@ -30,7 +32,7 @@ def byte_obstacle(x: Format, weight: Format | None, is_packed: bool = False) -> 
 
 
 def folds_scales(weight: Format) -> bool:
-    """Whether each code takes on its scale as it becomes E4M3, which powers of two allow."""
+    """Whether each code takes on its scale as it becomes E5M2, which powers of two allow."""
     is_power = weight.element is e2m1 and weight.scale is e8m0
     return is_power and not _spans_sums(weight) and (weight.block_columns or 0) % 32 == 0
 

@@ -6,7 +6,13 @@ import numpy as np
 
 from mirgen.ir.formats import Format
 from mirgen.ir.graph import Node
-from mirgen.ir.pairings import MAX_E4M3_ZERO, headroom
+from mirgen.ir.pairings import (
+    LEAST_FOLDED_SCALE,
+    MAX_E4M3_ZERO,
+    PROMOTED_COLUMNS,
+    folds_scales,
+    headroom,
+)
 from mirgen.ir.types import DType
 from mirgen.reference.numerics import Array, convert, decode
 
@@ -56,13 +62,22 @@ def _weights(node: Node, arrays: dict[str, Array]) -> Array:
         too_large = node.product.takes_codes & (zeros > MAX_E4M3_ZERO)
         values = values - np.where(too_large, np.float32(np.nan), zeros)
     if "scales" in arrays:
-        values = values * _spread(arrays["scales"], format.scale, format, values)
+        scales = _spread(arrays["scales"], format.scale, format, values)
+        is_folded = node.product.takes_codes and folds_scales(format)
+        values = values * (_as_folded(scales) if is_folded else scales)
     if format.zero == "offset":
         values = values + _spread(arrays["zeros"], format.scale, format, values)
     if node.product.takes_codes or format.has_staged_scales:
         return values.astype(np.float64)
     room = np.float32(headroom(format, node.activation))
     return convert(values / room, node.activation).astype(np.float64) * room
+
+
+def _as_folded(scales: Array) -> Array:
+    length = scales.shape[-1]
+    largest = np.maximum.reduceat(scales, np.arange(0, length, PROMOTED_COLUMNS), axis=-1)
+    least = largest[..., np.arange(length) // PROMOTED_COLUMNS] * np.float32(LEAST_FOLDED_SCALE)
+    return np.asarray(np.maximum(scales, least))
 
 
 def _spread(stored: Array, dtype: DType | None, format: Format, like: Array) -> Array:

@@ -30,7 +30,7 @@ template <class Scale>
 struct ByteWeights : UnstagedScales<128, 128> {
   using Scaling = UnitScaling<Scale, Absent>;
   static constexpr int GRANULE = 128;
-  static constexpr bool DECODES = false;
+  static constexpr bool DECODES = false, IS_E5M2 = false;
   PlainCodes<128> codes;
   float factors[2];
 
@@ -52,7 +52,7 @@ struct Selectors {
   }
 };
 
-// The E4M3 bytes of four codes, from a table of all 16. A selector with its top bit set gives
+// The bytes of four codes, from a table of all 16. A selector with its top bit set gives
 // copies of a top bit and no entry, so each half of the table is looked up with that bit clear.
 __device__ inline u32 look_up(const u32 (&table)[4], u32 four) {
   const u32 is_high = permute_bytes(four * 16, four, 0xD9C8), low_bits = four & 0x7777;
@@ -60,12 +60,19 @@ __device__ inline u32 look_up(const u32 (&table)[4], u32 four) {
                      permute_bytes(table[0], table[1], low_bits));
 }
 
+// The same, sooner, for even bytes. Halved, none has its top bit set, so the half of the table that
+// a code is not in gives 0.
+__device__ inline u32 look_up_halved(const u32 (&halved)[4], u32 four) {
+  return 2 * (permute_bytes(halved[0], halved[1], four) +
+              permute_bytes(halved[2], halved[3], four ^ 0x8888));
+}
+
 // Four-bit codes that stand for these E4M3 bytes.
 template <int PITCH, class Scale, u32... WORDS>
 struct TableWeights : UnstagedScales<64, PITCH> {
   using Scaling = UnitScaling<Scale, Absent>;
   static constexpr int GRANULE = 128;
-  static constexpr bool DECODES = true;
+  static constexpr bool DECODES = true, IS_E5M2 = false;
   Selectors<PITCH> codes;
   float factors[2];
 
@@ -75,13 +82,7 @@ struct TableWeights : UnstagedScales<64, PITCH> {
     const u32 table[4] = {WORDS...}, halved[4] = {WORDS / 2 ...};
     UNROLL for (int i = 0; i < 4; ++i) {
       const u32 four = codes.fours[step][i];
-      if constexpr ((WORDS | ...) & 0x01010101) {
-        words[i] = look_up(table, four);
-      } else {
-        // Halved, no entry has its top bit set, so the half that a code is not in gives 0.
-        words[i] = 2 * (permute_bytes(halved[0], halved[1], four) +
-                        permute_bytes(halved[2], halved[3], four ^ 0x8888));
-      }
+      words[i] = (WORDS | ...) & 0x01010101 ? look_up(table, four) : look_up_halved(halved, four);
     }
   }
 };
@@ -91,7 +92,7 @@ template <int PITCH, class Scale>
 struct ZeroPointWeights : UnstagedScales<64, PITCH> {
   using Scaling = UnitScaling<Scale, ZeroPoint>;
   static constexpr int GRANULE = 128;
-  static constexpr bool DECODES = true;
+  static constexpr bool DECODES = true, IS_E5M2 = false;
   Selectors<PITCH> codes;
   float factors[2];
   u32 tables[2][4];
@@ -111,56 +112,62 @@ struct ZeroPointWeights : UnstagedScales<64, PITCH> {
   }
 };
 
-// Each of the four lanes that share two rows holds one step's E8M0 scales. It divides them by the
-// unit's largest, and makes the E4M3 magnitudes of the FP4 codes under them, times 64. Those are
-// exact for a scale down to 2^-14 of the largest, and are rounded below that.
+// The E8M0 bytes of two rows, one in each half.
 struct FoldedScaling {
   using Scale = E8m0Scale;
   using Zero = Absent;
-  float factors[2];
-  u32 tables[2][2];
+  u32 bytes;
 
   __device__ static FoldedScaling of(const BlockBits& bits) {
-    FoldedScaling own;
-    UNROLL for (int row = 0; row < 2; ++row) {
-      // The factor must stay a normal f32.
-      const u32 largest = max(reduce_lanes<Max, 4>(bits.scales[row]), 7u);
-      const float share = __uint_as_float(max(133 + int(bits.scales[row] - largest), 0) << 23);
-      const float values[8] = {0,         share / 2, share,     share * 1.5f,
-                               share * 2, share * 3, share * 4, share * 6};
-      own.tables[row][0] = e4m3::pack(values), own.tables[row][1] = e4m3::pack(values + 4);
-      own.factors[row] = largest == 255 ? not_a_number() : __uint_as_float((largest - 6) << 23);
-    }
-    return own;
+    return {bits.scales[0] | bits.scales[1] << 16};
   }
 };
 
+// FP4 codes whose E8M0 scale changes with each step. They become E5M2, which has the range to hold
+// each code times its scale over the unit's largest. A scale more than 2^26 below that is raised.
 template <int PITCH>
-struct FoldedWeights : UnstagedScales<64, PITCH>, FoldedScaling {
+struct FoldedWeights : UnstagedScales<64, PITCH> {
   using Scaling = FoldedScaling;
   static constexpr int GRANULE = 32;
-  static constexpr bool DECODES = true;
+  static constexpr bool DECODES = true, IS_E5M2 = true;
   Selectors<PITCH> codes;
+  float factors[2];
+  // For each step and row, an exponent from 0 to 26.
+  u32 exponents[4];
 
   template <bool AGREE>
-  __device__ void take(const Scaling& held, int) { static_cast<Scaling&>(*this) = held; }
-  __device__ void decode(int step, u32 (&words)[4]) const {
+  __device__ void take(const Scaling& held, int) {
+    // As bf16 bits, small integers keep their order.
+    u32 largest = 0x001A001A;
+    UNROLL for (int step = 0; step < 4; ++step) {
+      exponents[step] = from_lane(held.bytes, step);
+      largest = max_bf16x2(largest, exponents[step]);
+    }
+    const u32 least = largest - 0x001A001A;
+    UNROLL for (u32& own : exponents) own = max_bf16x2(own, least) - least;
     UNROLL for (int row = 0; row < 2; ++row) {
-      const u32 low = from_lane(tables[row][0], step), high = from_lane(tables[row][1], step);
-      UNROLL for (int i = row; i < 4; i += 2) {
-        const u32 four = codes.fours[step][i];
-        // Each of these bytes has one code's sign on top.
-        const u32 signs = permute_bytes(four * 16, four, 0x5140);
-        words[i] = mask_and_set(signs, 0x80808080, permute_bytes(low, high, four & 0x7777));
-      }
+      const u32 byte = largest >> 16 * row & 255;
+      factors[row] = byte == 255 ? not_a_number() : __uint_as_float((byte - 13) << 23);
+    }
+  }
+  __device__ void decode(int step, u32 (&words)[4]) const {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 exponent = exponents[step] >> i % 2 * 16 & 0xFFFF;
+      const u32 halved[4] = {
+          0x05040200 + exponent * 0x02020200, 0x09080706 + exponent * 0x02020202,
+          0x45444240 + exponent * 0x02020200, 0x49484746 + exponent * 0x02020202};
+      words[i] = look_up_halved(halved, codes.fours[step][i]);
     }
   }
 };
 
-// sums[16 x 8] += a[16 x 32] * b[32 x 8]. Without FP8 tensor cores it takes two products in f16.
-__device__ inline void multiply_e4m3(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+// sums[16 x 8] += a[16 x 32] * b[32 x 8], where b is E4M3. Without FP8 tensor cores it takes two
+// products in f16.
+template <bool IS_E5M2>
+__device__ inline void multiply_fp8(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
 #if HAS_FP8_CVT
-  mma_e4m3(sums, a, b0, b1);
+  if constexpr (IS_E5M2) mma_e5m2(sums, a, b0, b1);
+  else mma_e4m3(sums, a, b0, b1);
 #else
   const auto widened = [](u32 word, int first) {
     const float values[2] = {e4m3::unpack(word, first), e4m3::unpack(word, first + 1)};
@@ -168,7 +175,10 @@ __device__ inline void multiply_e4m3(float* sums, const u32 (&a)[4], u32 b0, u32
   };
   UNROLL for (int first = 0; first < 4; first += 2) {
     u32 pairs[4];
-    UNROLL for (int i = 0; i < 4; ++i) pairs[i] = widened(a[i], first);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      // E5M2 is the high byte of an f16.
+      pairs[i] = IS_E5M2 ? permute_bytes(a[i], 0, first ? 0x3424 : 0x1404) : widened(a[i], first);
+    }
     mma_f16(sums, pairs, widened(b0, first), widened(b1, first));
   }
 #endif

@@ -75,6 +75,7 @@ MIRGEN_WGMMA(f16)
     start_wgmma(Element::type, sums, 2 * COUNT, nullptr, b, adds, a);                              \
   }
 MIRGEN_BYTE_WGMMA(e4m3, float)
+MIRGEN_BYTE_WGMMA(e5m2, float)
 MIRGEN_BYTE_WGMMA(i8, int)
 
 inline void wgmma_commit() { commit_wgmma_group(); }

@@ -78,6 +78,10 @@ inline void mma_e4m3(float* sums, const unsigned (&a)[4], unsigned b0, unsigned 
   mma(Element::e4m3, sums, a, b0, b1);
 }
 
+inline void mma_e5m2(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  mma(Element::e5m2, sums, a, b0, b1);
+}
+
 inline void mma_i8(int* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
   mma(Element::i8, sums, a, b0, b1);
 }

@@ -43,12 +43,15 @@ float widen_f16(unsigned short bits) {
 
 int per_word(Element element) { return element == Element::bf16 || element == Element::f16 ? 2 : 4; }
 
+Element of_b(Element element) { return element == Element::e5m2 ? Element::e4m3 : element; }
+
 // The values in one register.
 void widen(Element element, unsigned word, float* values, int step = 1) {
   for (int i = 0, count = per_word(element); i < count; ++i, values += step) {
     unsigned bits = word >> 32 / count * i;
     if (element == Element::bf16) *values = __builtin_bit_cast(float, bits << 16);
     else if (element == Element::f16) *values = widen_f16(bits);
+    else if (element == Element::e5m2) *values = widen_f16(bits << 8);
     else if (element == Element::i8) *values = (signed char)bits;
     else if ((bits & 0x7F) == 0x7F) *values = __builtin_nanf("");
     else *values = widen_f16((bits & 0x80) << 8 | (bits & 0x7F) << 7) * 256;
@@ -125,7 +128,8 @@ void run_mma(const void* const* operands) {
   for (int lane = 0; lane < WARP_SIZE; ++lane) {
     const Product& own = *(warp.lanes[lane] = static_cast<const Product*>(operands[lane]));
     for (int i = 0; i < 2; ++i) {
-      widen(own.element, own.b[i], &b[(lane % 4 + 4 * i) * per_word(own.element)][lane / 4], 8);
+      widen(of_b(own.element), own.b[i],
+            &b[(lane % 4 + 4 * i) * per_word(own.element)][lane / 4], 8);
     }
   }
   warp.read_a();
@@ -139,7 +143,7 @@ void run_wgmma(WarpProduct& warp) {
     float b[32][8];
     for (int column = 0; column < 8; ++column) {
       for (int word = 0; word < 8; ++word) {
-        widen(product.element, shared_word(product.descriptor, first + column, word),
+        widen(of_b(product.element), shared_word(product.descriptor, first + column, word),
               &b[word * per_word(product.element)][column], 8);
       }
     }
@@ -187,7 +191,7 @@ void ldmatrix(unsigned* pairs, const void* row) {
 void mma(Element element, void* sums, const unsigned* a, unsigned b0, unsigned b1) {
   check_access(sums, 4 * sizeof(float), true);
   Product product{element, sums, {a[0], a[1], a[2], a[3]}, {b0, b1}, 0, 0, 0};
-  static const char* const names[] = {"mma_bf16", "mma_f16", "mma_e4m3", "mma_i8"};
+  static const char* const names[] = {"mma_bf16", "mma_f16", "mma_e4m3", "mma_i8", "mma_e5m2"};
   act_as_warp(names[int(element)], &product, run_mma);
 }
 

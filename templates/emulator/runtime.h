@@ -49,7 +49,8 @@ void arrive_after_copies(const void* barrier);
 void wait_for_phase(const void* barrier, unsigned parity, int line);
 
 // products.cpp
-enum class Element { bf16, f16, e4m3, i8 };
+// Of both operands, except that e5m2 is multiplied by e4m3.
+enum class Element { bf16, f16, e4m3, i8, e5m2 };
 void ldmatrix(unsigned* pairs, const void* row);
 // Sums are ints for i8, and else floats.
 void mma(Element element, void* sums, const unsigned* a, unsigned b0, unsigned b1);

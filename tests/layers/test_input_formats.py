@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from format_support import INT4, INT4_ZERO, assert_within, random_format, random_tensor, values_of
-from product_support import everywhere, on_gpu, plan_of
+from product_support import each_schedule, everywhere, on_gpu, plan_of
 from support import bf16, f16, f32, normal
 
 import mirgen as mg
@@ -75,8 +75,12 @@ def test_moe(backend, format, input_format, dtype):
         for bank in banks[:2] * (format.element is mg.e4m3):
             bank.data[...] = bank.data & 0x80 | 0x70 | bank.data & 0x0C
     layer = MoE(*backend.put(tuple(banks)), input_format=input_format)
-    y = backend.get(layer(*backend.put((x, ids, routing))))
-    assert_within(y, exact_moe(x, ids, routing, banks, input_format))
+    exact = exact_moe(x, ids, routing, banks, input_format)
+    assert_within(backend.get(layer(*backend.put((x, ids, routing)))), exact)
+    if format is mg.fp8_block128 and backend.name in ("emulator900", "cupy"):
+        arguments = x, ids, routing, *banks
+        for y in each_schedule(backend, moe.quantized_moe, *arguments, input_format=input_format):
+            assert_within(y, exact)
 
 
 @pytest.mark.parametrize("input_format", [mg.fp8_tensor, mg.nvfp4], ids=str)

@@ -70,6 +70,28 @@ def test_grouped_with_wild_metadata(backend, x_format, format):
         assert_within(y, exact)
 
 
+@pytest.mark.sanitize
+@pytest.mark.backends("emulator900", "cupy")
+@pytest.mark.parametrize("tile", [(128, 128), (128, 256)], ids=str)
+def test_square_blocks_turn_the_product_round(backend, tile):
+    rows, groups = mg.Dim("rows"), mg.Tensor(mg.i32, mg.Dim("groups"))
+
+    @mg.operator(
+        x=mg.Tensor(RAGGED_GROUPS, rows, K),
+        bank=mg.Tensor(mg.fp8_block128, mg.Dim("matrices"), 384, K),
+        **dict.fromkeys(("indices", "counts", "offsets"), groups),
+        schedule=mg.Schedule(tile=tile),
+    )
+    def multiply(x, bank, indices, counts, offsets):
+        return mg.matmul(x, bank, mg.Groups(counts, offsets, indices)).to(mg.bf16)
+
+    metadata, capacity = scattered_groups([131, 64, 0, 65, 7], 2)
+    x, bank = random_tensor(RAGGED_GROUPS, capacity, K), random_tensor(mg.fp8_block128, 2, 384, K)
+    assert "turns the product round" in plan_of(multiply, x, bank, *metadata).kernels[0].source
+    exact, _ = grouped_product(values_of(x), values_of(bank), *metadata)
+    assert_within(backend.run(multiply, x, bank, *metadata), exact)
+
+
 @on_gpu
 @pytest.mark.parametrize("negative", [True, False])
 @pytest.mark.parametrize(("x_format", "format"), [PAIRS[at] for at in (0, 2, 4, 5, 7)], ids=str)
@@ -108,7 +130,7 @@ def test_column_scales_of_x_and_tiled_ones_of_the_weights(backend):
 @everywhere
 def test_mx_scales_far_apart_stay_exact(backend):
     weight = random_tensor(mg.mxfp4, 64, 128)
-    weight.scales[...] = 120 - np.arange(256).reshape(64, 4) % 15 * [0, 1, 1, 1]
+    weight.scales[...] = 120 - np.arange(256).reshape(64, 4) % 27 * [0, 1, 1, 1]
     ones = mg.QuantizedTensor(
         mg.fp8_row, np.eye(128, dtype=np.uint8) * 0x38, np.ones((128, 1), np.float32)
     )

@@ -39,7 +39,22 @@ def describe(products: Sequence[Node]) -> Pass:
         scales_sums=bool(format and staged and format.scale is e8m0 and x.dtype is f16),
         x_bits=first.activation.bits,
         has_x_scales="x_scales" in first.product.operands,
+        rows_per_scale=_rows_per_scale(first),
     )
+
+
+def _rows_per_scale(product: Node) -> int:
+    """A bank's blocks may run on from one matrix into the next, and so may a run-time N's."""
+    format, columns = product.product.format, product.shape[1]
+    if format is None or not isinstance(columns, int):
+        return 1
+    return math.gcd(format.block_rows, columns if product.product.grouping else 0)
+
+
+def byte_type(product: Node) -> str:
+    """What the 8-bit tensor cores take the weights as."""
+    format = product.product.format
+    return "e5m2" if format and folds_scales(format) else product.activation.name
 
 
 def gain(product: Node) -> int:

@@ -12,9 +12,9 @@ from mirgen.compiler.cuda.code_size import require_compilable
 from mirgen.compiler.cuda.fields import Fields, pointer_type
 from mirgen.compiler.cuda.library import helper_names
 from mirgen.compiler.cuda.rendering import entry_of, render_cuda
-from mirgen.compiler.fusion import Job, jobs_of, products_in, reduced_span, same_rows
+from mirgen.compiler.fusion import Job, jobs_of, products_in, reduced_spans, same_rows
 from mirgen.compiler.products.choosing import choose_products
-from mirgen.compiler.products.decoders import describe, gain, stages_scales, unit_type
+from mirgen.compiler.products.decoders import byte_type, describe, gain, stages_scales, unit_type
 from mirgen.compiler.products.family import Rule
 from mirgen.compiler.products.fingerprint import fingerprint
 from mirgen.compiler.products.problem import Pass, Problem
@@ -45,7 +45,7 @@ def problem_of(launch: RowLaunch) -> Problem:
         jobs=len(jobs),
         products=len(jobs[0].products),
         passes=tuple(describe(products) for job in jobs for products in _passes(job)),
-        span=reduced_span(launch),
+        spans=reduced_spans(launch),
     )
 
 
@@ -132,10 +132,9 @@ def _passes(job: Job) -> Iterator[Sequence[Node]]:
 def _blocks(product: Node) -> tuple[int, int, int]:
     """The rows and columns of a block of weights, and the columns of one of x."""
     format, x_format = product.product.format, product.product.x_format
-    columns = [
-        (one and one.block_columns) or int(product.inputs[0].shape[1]) for one in (format, x_format)
-    ]
-    return format.block_rows if format else 1, columns[0], columns[1]
+    length = int(product.inputs[0].shape[1])
+    own, of_x = (one.block_columns if one else None for one in (format, x_format))
+    return format.block_rows if format else 1, own or length, of_x or length
 
 
 def _cores(product: Node) -> str:
@@ -199,7 +198,8 @@ class _Writer:
             crew=tiling.crew(problem),
             products=problem.products,
             passes=len(problem.passes),
-            width=problem.width,
+            width=tiling.width(problem),
+            transposed=tiling.is_transposed(problem),
             batch=tiling.batch(problem),
             items=tiling.items(problem),
             copy_threads=tiling.copy_threads(problem),
@@ -248,7 +248,7 @@ class _Writer:
         suffix = str(number) if len(self._jobs) > 1 else ""
         passes = list(_passes(job))
         gains = {one: gain(one) for one in job.products}
-        width, items = self._problem.width, self._tiling.items(self._problem)
+        width, items = self._tiling.width(self._problem), self._tiling.items(self._problem)
         epilogue = self._callbacks.epilogue(job.stores, gains, width, items)
         require_compilable([*epilogue.for_tile, *epilogue.for_batch], self._launch.declaration)
         return {
@@ -266,7 +266,6 @@ class _Writer:
         own, operands = describe(products), first.product.named(first.inputs)
         x, x_scales = operands["x"], operands.get("x_scales")
         block_rows, block_columns, x_block = _blocks(first)
-        columns = self._problem.columns
         by_map = self._tiling.uses_maps and not own.gathers
         tile_rows = self._tiling.tile_rows(self._problem)
         weights = [self._weights(product, own) for product in products]
@@ -277,13 +276,13 @@ class _Writer:
             "name": name,
             "comment": f"Rows of {(x.inputs[0] if own.gathers else x).buffer.name} times {names}",
             "unit": unit_type(first, self._tiling.pitch(own), self._tiling.uses_wgmma),
-            "decodes": own.decodes,
+            "byte_operand": (byte_type(first), own.decodes),
             "stored_scales": own.has_stored_scales,
             "streams": first.product.format is not None and not stages_scales(first),
             "block_rows": block_rows,
             "block_columns": block_columns,
-            # Whether a thread's two rows, which are 8 apart, always have the same scales.
-            "rows_agree": isinstance(columns, int) and block_rows % 16 == columns % 16 == 0,
+            # A thread's two rows are 8 apart.
+            "rows_agree": own.rows_per_scale % 16 == 0,
             "x_scales": x_scales and self._x_scales(x_scales, x_block),
             "length": own.length,
             "first_product": first_product,

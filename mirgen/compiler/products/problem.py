@@ -25,6 +25,8 @@ class Pass:
     scales_sums: bool
     x_bits: int = 16
     has_x_scales: bool = False
+    # Aligned runs of so many rows of weights are known to have the same scales.
+    rows_per_scale: int = 1
 
     @property
     def unit(self) -> int:
@@ -70,8 +72,12 @@ class Problem:
     # In each job.
     products: int
     passes: tuple[Pass, ...]
-    # The neighbouring columns that the epilogue reduces to one value.
-    span: int = 1
+    # The runs of neighbouring columns that the epilogue reduces to one value.
+    spans: frozenset[int] = frozenset()
+
+    @property
+    def span(self) -> int:
+        return max(self.spans, default=1)
 
     @property
     def promotes(self) -> bool:

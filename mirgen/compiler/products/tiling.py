@@ -116,6 +116,14 @@ class Tiling(ABC):
         """For a copying thread and a multiplying one, where an even share would be too few."""
         return None
 
+    def is_transposed(self, problem: Problem) -> bool:
+        """Whether x is the tensor cores' first operand, and the weights their second."""
+        return False
+
+    def width(self, problem: Problem) -> int:
+        """The neighbouring columns that a thread of the epilogue takes at once."""
+        return problem.width
+
     def suits_cluster(self, problem: Problem) -> bool:
         return self.cluster == 1
 

@@ -44,13 +44,22 @@ def may_gain_from_clusters(problem: Problem) -> bool:
     )
 
 
-def _step_cycles(kind: str, tiling: Tiling) -> float:
-    """To decode and multiply 64 x 16 weights. The two overlap only in a wide product."""
-    tokens = tiling.tokens
+def _scale_reading(problem: Problem, tiling: Tiling) -> float:
+    """How much longer a step takes where each thread reads the scales of many rows of x."""
+    reads = problem.passes[0].has_x_scales and not tiling.is_transposed(problem)
+    return 1.35 if reads else 1
+
+
+def _step_cycles(problem: Problem, tiling: Tiling) -> float:
+    """To decode and multiply a quarter of a unit. The two overlap only in a wide product."""
+    kind, tokens = weight_kind(problem), tiling.tokens
     if not tiling.uses_wgmma:
         return {"packed": 26, "stored": 33, "plain": 0}[kind] + 0.65 * tokens
     # The tensor cores take half a cycle a token, and only the widest tile keeps them always busy.
     products = tokens / 2 + (256 - tokens) / 14
+    if problem.promotes:
+        # Promotion hides behind another team's products, and a wider tile does not hide it better.
+        products = max(products, 0.57 * tokens) * _scale_reading(problem, tiling)
     if kind == "plain":
         return products
     return max(31 + 0.3 * tokens, products) + (16 if kind == "stored" else 0)
@@ -66,7 +75,7 @@ def dense_cycles(problem: Problem, tiling: Tiling, rows: int) -> float:
     steps /= problem.jobs
     weight_bytes = problem.passes[0].panel_bytes(4) / 16
     fetched = weight_bytes + 32 * tokens / (panels * problem.products)
-    step = max(_step_cycles(weight_kind(problem), tiling), fetched / _ALONE)
+    step = max(_step_cycles(problem, tiling), fetched / _ALONE)
     waves = math.ceil(tiles / _CLUSTERS[tiling.cluster])
     tile = steps * step + _STORE_PER_TOKEN * panels * min(rows, tokens)
     busy = waves * tile if tiling.cluster == 1 else _in_clusters(problem, tiling, tile, waves)
@@ -98,4 +107,4 @@ def group_cost(problem: Problem, tiling: Tiling, average: int) -> float:
     tiles = sum(math.erfc((end + 0.5 - average) / spread) / 2 for end in ends)
     # Tiles with half the slots fetch x twice as often.
     tokens = tiling.tokens * (1 if tiling.depth * problem.products > 1 else 4 / 3)
-    return tiles * (tokens + _TILE_OVERHEAD[weight_kind(problem)])
+    return tiles * (tokens * _scale_reading(problem, tiling) + _TILE_OVERHEAD[weight_kind(problem)])

@@ -30,8 +30,8 @@ _DENSE_SHAPES = (
     Shape(128, teams=3, units=2),
     *(Shape(tokens, teams=2, slots=2, units=2) for tokens in (128, 144)),
 )
-# The widest that leaves room to decode, beside a second set of sums.
-PROMOTING_SHAPES = (Shape(160, teams=2, units=2),)
+# The widest that leave room to decode, beside a second set of sums.
+_PROMOTING_SHAPES = tuple(Shape(tokens, teams=2, units=2) for tokens in (144, 160))
 CLUSTER_SHAPES = (
     *(Shape(tokens, split=2, units=4, cluster=n) for tokens in (8, 16, 32) for n in (2, 3, 4)),
     *(Shape(tokens, units=4, blocks=3, cluster=4) for tokens in (8, 16)),
@@ -60,8 +60,10 @@ def _grouped(problem: Problem) -> Iterator[Rule]:
     if weight_kind(problem) == "plain":
         # With nothing to decode, spare tokens cost next to nothing.
         yield up_to(problem, 4, _few_plain_rows(problem))
-        # Half as wide as the next, so that a stage reads twice as far along each row.
-        yield up_to(problem, 32, _fit(problem, Shape(96, slots=2, units=2)))
+        # Half as wide as the next, so that a stage reads twice as far along each row. Spare tokens
+        # would still have to be promoted.
+        rows, tokens = (26, 32) if problem.promotes else (32, 96)
+        yield up_to(problem, rows, _fit(problem, Shape(tokens, slots=2, units=2)))
     else:
         for rows, tokens in ((5, 8), (26, 32), (36, 48), (52, 64)):
             yield up_to(problem, rows, _fit(problem, Shape(tokens, slots=2, units=4, blocks=2)))
@@ -70,7 +72,7 @@ def _grouped(problem: Problem) -> Iterator[Rule]:
     last = wide[:2][-1]
     if problem.products == 1:
         narrow = [Shape(192, teams=2, units=2)] * (weight_kind(problem) == "plain")
-        wide += _roomy(problem, [*narrow, *PROMOTING_SHAPES * problem.promotes])
+        wide += _roomy(problem, [*narrow, *promoting_shapes(problem)])
     best = _cheapest(wide, _GROUP_ROWS, lambda one, rows: group_cost(problem, one, rows))
     yield from _ranges(problem, [*_GROUP_ROWS, 0], [*best, last])
 
@@ -104,11 +106,15 @@ def _thin(problem: Problem, tokens: int) -> Tiling:
 
 
 def _dense(problem: Problem) -> Iterator[Rule]:
-    tilings = _roomy(problem, [*_DENSE_SHAPES, *PROMOTING_SHAPES * problem.promotes])
+    tilings = _roomy(problem, [*_DENSE_SHAPES, *promoting_shapes(problem)])
     if may_gain_from_clusters(problem):
         tilings += (one for one in _roomy(problem, CLUSTER_SHAPES) if one.suits_cluster(problem))
     best = _cheapest(tilings, _DENSE_ROWS, lambda one, rows: dense_cycles(problem, one, rows))
     return _ranges(problem, _DENSE_ROWS, [_in_one_wave(problem, one) for one in best])
+
+
+def promoting_shapes(problem: Problem) -> Sequence[Shape]:
+    return _PROMOTING_SHAPES if problem.promotes and problem.passes[0].decodes else ()
 
 
 def _roomy(problem: Problem, shapes: Iterable[Shape]) -> list[Tiling]:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import attrs
 
+from mirgen.compiler.fusion import EPILOGUE_WIDTH
 from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.products.tiling import WARPGROUP, Shape, Tiling
 from mirgen.ir.packing import PANEL
@@ -14,6 +15,8 @@ from mirgen.ir.requests import WARP
 _SHARED = 228 * 1024
 # What the driver takes for each block, and what its barriers may.
 _RESERVED_SHARED, _CONTROL_BYTES = 1024, 1024
+# Where a warp has an epilogue to itself: the tokens that it takes at a time, and the room for each.
+_WARP_BATCH, _WARP_ROW_BYTES = 4, 4 * 152
 
 
 @attrs.frozen(kw_only=True)
@@ -71,9 +74,43 @@ class HopperTiling(Tiling):
     def registers(self, problem: Problem) -> tuple[int, int] | None:
         shares = {(2, 1): (72, 216), (3, 1): (56, 152), (1, 2): (56, 200)}
         if problem.promotes:
-            shares[2, 1] = (56, 224) if any(one.gathers for one in problem.passes) else (40, 232)
+            gathers = any(one.gathers for one in problem.passes)
+            shares[2, 1] = (56, 224) if gathers or problem.groups is not None else (40, 232)
         key = (self.teams * self.split, self.blocks_per_sm)
         return shares.get(key) if self.tokens >= 32 else None
+
+    def is_transposed(self, problem: Problem) -> bool:
+        """See templates/matmul/transposed.cu.j2."""
+        return (
+            (self.tokens, self.teams, self.split, self.cluster) == (2 * PANEL, 2, 1, 1)
+            and problem.width == EPILOGUE_WIDTH
+            and (problem.span < 2 * PANEL or min(problem.spans) > EPILOGUE_WIDTH)
+            and all(
+                one.has_x_scales and not one.decodes and one.rows_per_scale % (2 * PANEL) == 0
+                for one in problem.passes
+            )
+        )
+
+    def width(self, problem: Problem) -> int:
+        lanes = WARP // _WARP_BATCH
+        is_wide = self.is_transposed(problem) and problem.span > lanes * problem.width
+        return problem.span // lanes if is_wide else problem.width
+
+    def batch(self, problem: Problem) -> int:
+        return _WARP_BATCH if self.is_transposed(problem) else super().batch(problem)
+
+    def crew(self, problem: Problem) -> int:
+        return self.teams if self.is_transposed(problem) else super().crew(problem)
+
+    def items(self, problem: Problem) -> int:
+        if not self.is_transposed(problem):
+            return super().items(problem)
+        return self.teams * self.depth * PANEL // (WARP // _WARP_BATCH * self.width(problem))
+
+    def epilogue_bytes(self, problem: Problem) -> int:
+        if not self.is_transposed(problem):
+            return super().epilogue_bytes(problem)
+        return self.teams * WARPGROUP // WARP * _WARP_BATCH * _WARP_ROW_BYTES
 
     def suits_cluster(self, problem: Problem) -> bool:
         """Each block needs a stage to carry its tile, and the last needs room for all sums."""

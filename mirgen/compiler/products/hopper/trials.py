@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from mirgen.compiler.products.hopper.costs import dense_cycles, may_gain_from_clusters
-from mirgen.compiler.products.hopper.rules import CLUSTER_SHAPES, PROMOTING_SHAPES
+from mirgen.compiler.products.hopper.rules import CLUSTER_SHAPES, promoting_shapes
 from mirgen.compiler.products.hopper.tiling import HopperTiling
 from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.products.tiling import Shape
@@ -32,7 +32,7 @@ WHOLE_TILES = (
 
 
 def trials(problem: Problem, rows: int) -> Iterator[Shape]:
-    yield from (*WHOLE_TILES, *PROMOTING_SHAPES * problem.promotes)
+    yield from (*WHOLE_TILES, *promoting_shapes(problem))
     if may_gain_from_clusters(problem):
         for shape in CLUSTER_SHAPES:
             # Clusters that cannot all run at once have no chance.
