@@ -60,15 +60,15 @@ __device__ inline u32 look_up(const u32 (&table)[4], u32 four) {
                      permute_bytes(table[0], table[1], low_bits));
 }
 
-// The same, sooner, for even bytes. Halved, none has its top bit set, so the half of the table that
-// a code is not in gives 0.
-__device__ inline u32 look_up_halved(const u32 (&halved)[4], u32 four) {
-  return 2 * (permute_bytes(halved[0], halved[1], four) +
-              permute_bytes(halved[2], halved[3], four ^ 0x8888));
+// The same, sooner, where the first eight bytes are positive and the others even. With those halved
+// no entry has its top bit set, so the half of the table that a code is not in gives 0.
+__device__ inline u32 look_up_by_sign(const u32 (&table)[4], u32 four) {
+  return permute_bytes(table[0], table[1], four) +
+         2 * permute_bytes(table[2], table[3], four ^ 0x8888);
 }
 
 // Four-bit codes that stand for these E4M3 bytes.
-template <int PITCH, class Scale, u32... WORDS>
+template <int PITCH, class Scale, u32 A, u32 B, u32 C, u32 D>
 struct TableWeights : UnstagedScales<64, PITCH> {
   using Scaling = UnitScaling<Scale, Absent>;
   static constexpr int GRANULE = 128;
@@ -79,10 +79,11 @@ struct TableWeights : UnstagedScales<64, PITCH> {
   template <bool AGREE>
   __device__ void take(const Scaling& held, int lane) { held.template share<AGREE>(factors, lane); }
   __device__ void decode(int step, u32 (&words)[4]) const {
-    const u32 table[4] = {WORDS...}, halved[4] = {WORDS / 2 ...};
+    constexpr bool BY_SIGN = !((A | B) & 0x80808080) && !((C | D) & 0x01010101);
+    const u32 table[4] = {A, B, C >> BY_SIGN, D >> BY_SIGN};
     UNROLL for (int i = 0; i < 4; ++i) {
       const u32 four = codes.fours[step][i];
-      words[i] = (WORDS | ...) & 0x01010101 ? look_up(table, four) : look_up_halved(halved, four);
+      words[i] = BY_SIGN ? look_up_by_sign(table, four) : look_up(table, four);
     }
   }
 };
@@ -153,10 +154,9 @@ struct FoldedWeights : UnstagedScales<64, PITCH> {
   __device__ void decode(int step, u32 (&words)[4]) const {
     UNROLL for (int i = 0; i < 4; ++i) {
       const u32 exponent = exponents[step] >> i % 2 * 16 & 0xFFFF;
-      const u32 halved[4] = {
-          0x05040200 + exponent * 0x02020200, 0x09080706 + exponent * 0x02020202,
-          0x45444240 + exponent * 0x02020200, 0x49484746 + exponent * 0x02020202};
-      words[i] = look_up_halved(halved, codes.fours[step][i]);
+      const u32 low = 0x0A080400 + exponent * 0x04040400, high = 0x12100E0C + exponent * 0x04040404;
+      const u32 table[4] = {low, high, low / 2 + 0x40404040, high / 2 + 0x40404040};
+      words[i] = look_up_by_sign(table, codes.fours[step][i]);
     }
   }
 };

@@ -14,7 +14,8 @@ struct UnstagedScales {
 // Written so, all of a 16-byte piece in both rows takes one address and constant offsets.
 template <int PITCH>
 __device__ inline const u8* stored_byte(const u8* rows, int row, int first, int byte) {
-  return rows + swizzled<PITCH>(panel_row(), first + byte / 16 * 16) + row * 8 * PITCH + byte % 16;
+  const int piece = swizzled<PITCH>(panel_row(), 0) ^ (first + byte / 16 * 16);
+  return rows + piece + row * 8 * PITCH + byte % 16;
 }
 
 // `pair` gives a word with the pair's first code in slot 0, and its second in slot SECOND.

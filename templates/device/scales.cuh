@@ -45,7 +45,9 @@ struct PartRows {
 
   __device__ void fetch(const ScaleLayout& layout, u32 block, u32 (&bits)[2]) const {
     // Only bytes can be tiled.
-    const int column = sizeof(T) == 1 ? layout.in_row(block) : block * int(layout.column_stride);
+    const int step = layout.column_step(), quad_step = layout.tiles_per_row ? 512 : 4 * step;
+    const int column = sizeof(T) == 1 ? block / 4 * quad_step + block % 4 * step
+                                      : block * int(layout.column_stride);
     bits[0] = rows[0][column].bits;
     bits[1] = AGREE ? bits[0] : rows[1][column].bits;
   }

@@ -73,8 +73,8 @@ class HopperTiling(Tiling):
 
     def registers(self, problem: Problem) -> tuple[int, int] | None:
         shares = {(2, 1): (72, 216), (3, 1): (56, 152), (1, 2): (56, 200)}
-        if problem.promotes:
-            gathers = any(one.gathers for one in problem.passes)
+        gathers = any(one.gathers for one in problem.passes)
+        if problem.promotes and not (gathers and self.is_transposed(problem)):
             shares[2, 1] = (56, 224) if gathers or problem.groups is not None else (40, 232)
         key = (self.teams * self.split, self.blocks_per_sm)
         return shares.get(key) if self.tokens >= 32 else None
