@@ -11,6 +11,7 @@ import mirgen as mg
 from benchmarks.cases import Case, Contender, Trial
 from benchmarks.checking import PEER_TOLERANCE, require_close, sample_rows, values
 from benchmarks.inputs import activations, in_bf16, normal, stored_bytes, weights
+from benchmarks.peers.formats import by_column
 from benchmarks.peers.humming_products import Product, Settings, arguments_for, settings_to_try
 from benchmarks.peers.moe_formulas import grouped_product
 from benchmarks.peers.torch_fp8 import Recipe
@@ -103,6 +104,13 @@ def _packer(pairing: Pairing, packed: bool) -> Callable[[Any], Any]:
     return partial(mg.pack, input_format=pairing.x) if packed else _unchanged
 
 
+def _as_layers_have(x: Any) -> Any:
+    """With several f32 scales in a row, those are column-major, as the peers' are."""
+    if not isinstance(x, mg.QuantizedTensor) or x.format != mg.fp8_group128:
+        return x
+    return mg.QuantizedTensor(x.format, x.data, by_column(x.scales).T[: len(x)], layout="column")
+
+
 class Dense:
     def __init__(self, tokens: int, n: int, k: int, pairing: Pairing, turns: int) -> None:
         self.pairing = pairing
@@ -111,7 +119,7 @@ class Dense:
         self.weights = [weights(n, k, format=pairing.weight) for _ in range(copies)]
 
     def ours(self, packed: bool, tolerance: float) -> Trial:
-        return self._trial(ops.linear, _packer(self.pairing, packed), tolerance=tolerance)
+        return self._trial(ops.linear, _packer(self.pairing, packed), _as_layers_have, tolerance)
 
     def humming(self, settings: Settings) -> Trial:
         return self._trial(
@@ -154,8 +162,8 @@ class Grouped:
         self.bank = weights(load.experts, n, k, format=pairing.weight)
 
     def ours(self, packed: bool, tolerance: float) -> Trial:
-        bank = _packer(self.pairing, packed)(self.bank)
-        return self._trial(lambda turn: self.multiply(turn, self.x[turn], bank), tolerance)
+        bank, x = _packer(self.pairing, packed)(self.bank), [*map(_as_layers_have, self.x)]
+        return self._trial(lambda turn: self.multiply(turn, x[turn], bank), tolerance)
 
     def multiply(self, turn: int, a: Any, b: Any, alphas: Any = None, **options: Any) -> Any:
         groups = self.routings[turn].groups
