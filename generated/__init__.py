@@ -113,8 +113,7 @@ def add_rms_norm_quantize(
         x: [tokens, hidden] of bf16 or f16.
         residual: [tokens, hidden] of bf16 or f16, changed in place.
         weight: [hidden] of bf16 or f16.
-        format: nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row;
-            compiled in.
+        format: a format; compiled in.
         global_scale: one f32; or None.
         eps: f32, at least 0.
         layout: 'linear', 'tiled' or 'column'; compiled in.
@@ -149,8 +148,7 @@ def gated_quantize(
 
     Args:
         x: [tokens, 2*hidden] of bf16 or f16.
-        format: nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row;
-            compiled in.
+        format: a format; compiled in.
         global_scale: one f32; or None.
         layout: 'linear', 'tiled' or 'column'; compiled in.
         act: 'swiglu', 'geglu' or 'clamped_swiglu'; compiled in.
@@ -265,8 +263,7 @@ def embedding(
     The result is bf16, or f16 for an f16 table, unless `dtype` says otherwise.
 
     Args:
-        table: [vocabulary, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
-            fp8_block128, fp8_tensor or int8_row.
+        table: [vocabulary, hidden] of bf16, f16 or a format.
         ids: [tokens] of i32, u32 or i64.
         output_scale: f32.
         dtype: None, bf16 or f16; compiled in.
@@ -347,10 +344,8 @@ def moe_gated(
 
     Args:
         x: [tokens, hidden] of bf16 or f16.
-        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
-        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        gate: [experts, intermediate, hidden] of bf16, f16 or a format.
+        up: [experts, intermediate, hidden] of bf16, f16 or a format.
         counts: [experts] of i32, u32 or i64.
         offsets: [experts] of i32, u32 or i64.
         assignments: [tokens*top_k] of i32, u32 or i64.
@@ -384,8 +379,7 @@ def moe_project(
 
     Args:
         h: [tokens*top_k, intermediate] of bf16 or f16.
-        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        down: [experts, hidden, intermediate] of bf16, f16 or a format.
         counts: [experts] of i32, u32 or i64.
         offsets: [experts] of i32, u32 or i64.
         assignments: [tokens*top_k] of i32, u32 or i64.
@@ -456,12 +450,9 @@ def moe(
         x: [tokens, hidden] of bf16 or f16.
         ids: [tokens, top_k] of i32, u32 or i64.
         routing: [tokens, top_k] of f32, bf16 or f16.
-        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
-        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
-        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        gate: [experts, intermediate, hidden] of bf16, f16 or a format.
+        up: [experts, intermediate, hidden] of bf16, f16 or a format.
+        down: [experts, hidden, intermediate] of bf16, f16 or a format.
         gate_bias: [experts, intermediate] of bf16, f16 or f32; or None.
         up_bias: [experts, intermediate] of bf16, f16 or f32; or None.
         down_bias: [experts, hidden] of bf16, f16 or f32; or None.
@@ -515,17 +506,13 @@ def quantized_moe(
         x: [tokens, hidden] of bf16 or f16.
         ids: [tokens, top_k] of i32, u32 or i64.
         routing: [tokens, top_k] of f32, bf16 or f16.
-        gate: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
-        up: [experts, intermediate, hidden] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
-        down: [experts, hidden, intermediate] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        gate: [experts, intermediate, hidden] of bf16, f16 or a format.
+        up: [experts, intermediate, hidden] of bf16, f16 or a format.
+        down: [experts, hidden, intermediate] of bf16, f16 or a format.
         gate_bias: [experts, intermediate] of bf16, f16 or f32; or None.
         up_bias: [experts, intermediate] of bf16, f16 or f32; or None.
         down_bias: [experts, hidden] of bf16, f16 or f32; or None.
-        input_format: nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or
-            int8_row; compiled in.
+        input_format: a format; compiled in.
         activation: None; compiled in.
         first_expert: i32, at least 0, at most 1073741824.
         out_dtype: None, bf16, f16 or f32; compiled in.
@@ -624,7 +611,7 @@ def pack_fp4(
     """The codes and scales of `mg.pack`, with one row of bytes for each panel.
 
     Args:
-        weight: [matrices, rows, hidden] of nvfp4 or mxfp4.
+        weight: [matrices, rows, hidden] of a format.
     """
     return _launch_pack_fp4((weight,), out, stream, workspace)
 
@@ -641,10 +628,8 @@ def linear(
     """x @ weight.T + bias, in x's type, or in bf16 if x is quantized.
 
     Args:
-        x: [tokens, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
-            fp8_block128, fp8_tensor or int8_row.
-        weight: [out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        x: [tokens, in_features] of bf16, f16 or a format.
+        weight: [out_features, in_features] of bf16, f16 or a format.
         bias: [out_features] of bf16, f16 or f32; or None.
     """
     return _launch_linear((x, weight, bias), out, stream, workspace)
@@ -664,14 +649,11 @@ def scaled_linear(
     """`linear` with a factor for each column, and with x first quantized to `input_format`.
 
     Args:
-        x: [tokens, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
-            fp8_block128, fp8_tensor or int8_row.
-        weight: [out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        x: [tokens, in_features] of bf16, f16 or a format.
+        weight: [out_features, in_features] of bf16, f16 or a format.
         scales: [out_features] of f32; or None.
         bias: [out_features] of bf16, f16 or f32; or None.
-        input_format: None, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or
-            int8_row; compiled in.
+        input_format: None or a format; compiled in.
     """
     return _launch_scaled_linear((x, weight, scales, bias, input_format), out, stream, workspace)
 
@@ -696,10 +678,8 @@ def grouped_matmul(
     held, or else is zero.
 
     Args:
-        a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
-            fp8_block128, fp8_tensor or int8_row.
-        b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128,
-            fp8_row, fp8_block128, fp8_tensor or int8_row.
+        a: [capacity, in_features] of bf16, f16 or a format.
+        b: [matrices, out_features, in_features] of bf16, f16 or a format.
         alphas: [matrices] of f32; or None.
         indices: [groups] of i32, u32 or i64.
         rows: [groups] of i32, u32 or i64.
@@ -744,15 +724,11 @@ def paired_grouped_matmul(
     """Two `grouped_matmul` products of one shape over the same groups, through one scheduler.
 
     Args:
-        left_a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
-            fp8_block128, fp8_tensor or int8_row.
-        left_b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8,
-            fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row.
+        left_a: [capacity, in_features] of bf16, f16 or a format.
+        left_b: [matrices, out_features, in_features] of bf16, f16 or a format.
         left_alphas: [matrices] of f32; or None.
-        right_a: [capacity, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row,
-            fp8_block128, fp8_tensor or int8_row.
-        right_b: [matrices, out_features, in_features] of bf16, f16, nvfp4, mxfp4, mxfp8,
-            fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row.
+        right_a: [capacity, in_features] of bf16, f16 or a format.
+        right_b: [matrices, out_features, in_features] of bf16, f16 or a format.
         right_alphas: [matrices] of f32; or None.
         indices: [groups] of i32, u32 or i64.
         rows: [groups] of i32, u32 or i64.
@@ -834,8 +810,7 @@ def quantize(
 
     Args:
         x: [matrices, rows, hidden] of bf16 or f16.
-        format: nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or int8_row;
-            compiled in.
+        format: a format; compiled in.
         global_scale: [matrices] of f32; or 'amax' or None.
         layout: 'linear', 'tiled' or 'column'; compiled in.
         rule: None, 'rceil' or 'floor'; compiled in.
@@ -855,8 +830,7 @@ def dequantize(
     """The values of a quantized tensor, in any layout.
 
     Args:
-        q: [rows, hidden] of nvfp4, mxfp4, mxfp8, fp8_group128, fp8_row, fp8_block128, fp8_tensor or
-            int8_row.
+        q: [rows, hidden] of a format.
         dtype: bf16, f16 or f32; compiled in.
     """
     return _launch_dequantize((q, dtype), out, stream, workspace)

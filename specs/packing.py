@@ -1,7 +1,5 @@
 """Rearranges 4-bit weights so that 16 bytes are a thread's share of 64 rows by 64 columns."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import mirgen as mg
@@ -34,18 +32,18 @@ def _packed_e4m3(scale: mg.Value) -> mg.Value:
     return mg.where(bits == 127, 255, mg.where(bits >= 8, bits + 120, subnormal))
 
 
-def _packed_codes(packing: Any, length: int, code_at: Callable[..., mg.Value]) -> mg.Value:
-    byte = mg.arange(packing.code_bytes(length))
+def _packed_codes(packing: Any, data: mg.Value, e4m3_scales: mg.Value | None = None) -> mg.Value:
+    byte = mg.arange(packing.code_bytes(2 * data.shape[-1]))
     fields: list[mg.Value] = []
-    for place, (top_bit, low_bit) in zip(packing.code_places(byte), packing.fields, strict=True):
-        code = code_at(*place)
+    places = packing.code_places(byte)
+    for (row, column), (top_bit, low_bit) in zip(places, packing.fields, strict=True):
+        code = _by_panel(data, row, column // 2) >> column % 2 * 4 & 15
+        if e4m3_scales is not None:
+            # A packed scale has no sign and no zero, so the codes take those on.
+            scale = _by_panel(e4m3_scales, row, column // packing.block)
+            code = mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
         fields.append(code >> 3 << top_bit | (code & 7) << low_bit)
-    halves = fields[0] | fields[1] | fields[2] | fields[3]
-    return (halves >> byte % 2 * 8).to(mg.u8)
-
-
-def _code(data: mg.Value, row: mg.Value, column: mg.Value) -> mg.Value:
-    return _by_panel(data, row, column // 2) >> column % 2 * 4 & 15
+    return ((fields[0] | fields[1] | fields[2] | fields[3]) >> byte % 2 * 8).to(mg.u8)
 
 
 @mg.operator(
@@ -55,7 +53,7 @@ def _code(data: mg.Value, row: mg.Value, column: mg.Value) -> mg.Value:
 )
 def pack_nibbles(data: mg.Value) -> mg.Value:
     """The codes of `mg.pack` for a 4-bit format whose scales stay as they are stored."""
-    return _packed_codes(_ANY_NIBBLES.packing, 2 * data.shape[-1], partial(_code, data))
+    return _packed_codes(_ANY_NIBBLES.packing, data)
 
 
 @mg.operator(
@@ -68,16 +66,7 @@ def pack_fp4(weight: mg.Value) -> dict[str, mg.Value]:
     format, packing = weight.dtype, weight.dtype.packing
     if not (format.packs and format.has_staged_scales):
         raise mg.MirgenError(f"the scales of {format} are not packed; call mg.pack")
-
-    def code_at(row: mg.Value, column: mg.Value) -> mg.Value:
-        code = _code(weight.data, row, column)
-        if format.scale is mg.e8m0:
-            return code
-        # A packed e4m3 scale has no sign and no zero, so the codes take those on.
-        scale = _by_panel(weight.scales, row, column // packing.block)
-        return mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
-
-    data = _packed_codes(packing, weight.shape[-1], code_at)
+    data = _packed_codes(packing, weight.data, weight.scales if format.scale is mg.e4m3 else None)
     scales = _by_panel(weight.scales, *packing.scale_place(mg.arange(packing.scale_bytes(hidden))))
     if format.scale is mg.e4m3:
         return {"data": data, "scales": _packed_e4m3(scales).to(mg.u8)}

@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else pack_fp4_kernel_unaligned. Strides count elements.
 // Body:   from line 173, after the helpers that it calls.
 
-namespace mirgen::pack_fp4_08c9ee3b {
+namespace mirgen::pack_fp4_fc18e7f6 {
 
 #ifdef __CUDACC__
 
@@ -201,20 +201,20 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
       + rows_63_64_index * args.out_scales_stride1;
   for (int step = 0; step < 256; ++step) {
     const i64 byte = i64(step * 256 + thread);
-    // for place, (top_bit, low_bit) in zip(packing.code_places(byte), packing.fields, strict=True):
+    // places = packing.code_places(byte)
     const i64 byte_quotient = floor_divide(byte, 4LL);
     const i64 byte_remainder = floor_remainder(floor_divide(byte, 16LL), 128LL);
     const i64 total = i64(u64(i64(u64(i64(u64(i64(u64(floor_divide(byte, 2048LL)) * 64LL))
         + i64(u64(floor_remainder(byte_quotient, 4LL)) * 16LL))) + i64(u64(floor_remainder(
         byte_remainder, 4LL)) * 2LL))) + floor_remainder(floor_divide(byte, 2LL), 2LL));
-    const i64 column = i64(u64(total) + 0LL);
-    // scale = _by_panel(weight.scales, row, column // packing.block)
-    const i64 column_2 = floor_divide(column, 16LL);
-    const i64 total_2 = i64(u64(i64(u64(floor_divide(byte_remainder, 32LL)) * 16LL))
+    const i64 total_2 = i64(u64(total) + 0LL);
+    // scale = _by_panel(e4m3_scales, row, column // packing.block)
+    const i64 column = floor_divide(total_2, 16LL);
+    const i64 total_3 = i64(u64(i64(u64(floor_divide(byte_remainder, 32LL)) * 16LL))
         + floor_remainder(floor_divide(byte_remainder, 4LL), 8LL));
-    const i64 row_2 = i64(u64(total_2) + 0LL);
+    const i64 row_2 = i64(u64(total_3) + 0LL);
     // places = mg.where(column < width, row * width + column, -1)
-    const i64 places = (column_2 < 128LL) ? i64(u64(i64(u64(row_2) * 128LL)) + column_2) : (-1LL);
+    const i64 places = (column < 128LL) ? i64(u64(i64(u64(row_2) * 128LL)) + column) : (-1LL);
     const i64 checked_places = checked_id(places, 8192);
     const int entry = max(checked_places, 0LL);
     const i64 checked_total =
@@ -223,10 +223,10 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
         + args.weight_scales_layout.offset(matrices_index * args.rows + checked_total, entry % 128))
         : Vector<u8, 1>{};
     // return panel_rows.reshape(matrices, panels, 64 * width)[:, :, places]
-    const i64 scale = checked_places >= 0 ? weight_scales[0] : 0;
-    // return _by_panel(data, row, column // 2) >> column % 2 * 4 & 15
-    const i64 column_3 = floor_divide(column, 2LL);
-    const i64 places_2 = (column_3 < 1024LL) ? i64(u64(i64(u64(row_2) * 1024LL)) + column_3)
+    const i64 weight_scales_panel_rows_entry = checked_places >= 0 ? weight_scales[0] : 0;
+    // code = _by_panel(data, row, column // 2) >> column % 2 * 4 & 15
+    const i64 column_2 = floor_divide(total_2, 2LL);
+    const i64 places_2 = (column_2 < 1024LL) ? i64(u64(i64(u64(row_2) * 1024LL)) + column_2)
         : (-1LL);
     const i64 checked_places_2 = checked_id(places_2, 65536);
     const int entry_2 = max(checked_places_2, 0LL);
@@ -236,18 +236,17 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
         + checked_total_2 * args.weight_data_stride1;
     const Vector<u8, 1> weight_data = checked_total_2 >= 0
         ? load<1, ALIGNED>(weight_data_row + entry_2 % 1024) : Vector<u8, 1>{};
-    const i64 code = shift_right(checked_places_2 >= 0 ? weight_data[0]
-        : 0, i64(u64(floor_remainder(column, 2LL)) * 4LL)) & 15LL;
-    // return mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
-    const i64 scale_choice = ((scale & 127LL) == 0LL) ? 0LL
-        : (code ^ (shift_right(scale, 4LL) & 8LL));
+    const i64 remainder = floor_remainder(total_2, 2LL);
+    // code = mg.where(scale & 127 == 0, 0, code ^ (scale >> 4 & 8))
+    const i64 choice = ((weight_scales_panel_rows_entry & 127LL) == 0LL) ? 0LL
+        : ((shift_right(checked_places_2 >= 0 ? weight_data[0] : 0, i64(u64(remainder) * 4LL))
+        & 15LL) ^ (shift_right(weight_scales_panel_rows_entry, 4LL) & 8LL));
     // fields.append(code >> 3 << top_bit | (code & 7) << low_bit)
-    const i64 scale_shift_right = shift_right(scale_choice, 3LL);
-    const i64 scale_and = scale_choice & 7LL;
-    const i64 column_4 = i64(u64(total) + 0LL);
-    const i64 column_5 = floor_divide(column_4, 16LL);
-    const i64 row_3 = i64(u64(total_2) + 8LL);
-    const i64 places_3 = (column_5 < 128LL) ? i64(u64(i64(u64(row_3) * 128LL)) + column_5) : (-1LL);
+    const i64 or_2 = shift_left(shift_right(choice, 3LL), 15LL) | shift_left(choice & 7LL, 6LL);
+    const i64 total_4 = i64(u64(total) + 0LL);
+    const i64 column_3 = floor_divide(total_4, 16LL);
+    const i64 row_3 = i64(u64(total_3) + 8LL);
+    const i64 places_3 = (column_3 < 128LL) ? i64(u64(i64(u64(row_3) * 128LL)) + column_3) : (-1LL);
     const i64 checked_places_3 = checked_id(places_3, 8192);
     const int entry_3 = max(checked_places_3, 0LL);
     const i64 checked_total_3 = checked_id(
@@ -255,9 +254,9 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
     const Vector<u8, 1> weight_scales_2 = checked_total_3 >= 0
         ? load<1, ALIGNED>(args.weight_scales + args.weight_scales_layout.offset(
         matrices_index * args.rows + checked_total_3, entry_3 % 128)) : Vector<u8, 1>{};
-    const i64 scale_2 = checked_places_3 >= 0 ? weight_scales_2[0] : 0;
-    const i64 column_6 = floor_divide(column_4, 2LL);
-    const i64 places_4 = (column_6 < 1024LL) ? i64(u64(i64(u64(row_3) * 1024LL)) + column_6)
+    const i64 weight_scales_panel_rows_entry_2 = checked_places_3 >= 0 ? weight_scales_2[0] : 0;
+    const i64 column_4 = floor_divide(total_4, 2LL);
+    const i64 places_4 = (column_4 < 1024LL) ? i64(u64(i64(u64(row_3) * 1024LL)) + column_4)
         : (-1LL);
     const i64 checked_places_4 = checked_id(places_4, 65536);
     const int entry_4 = max(checked_places_4, 0LL);
@@ -267,16 +266,15 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
         + checked_total_4 * args.weight_data_stride1;
     const Vector<u8, 1> weight_data_2 = checked_total_4 >= 0
         ? load<1, ALIGNED>(weight_data_row_2 + entry_4 % 1024) : Vector<u8, 1>{};
-    const i64 code_2 = shift_right(checked_places_4 >= 0 ? weight_data_2[0]
-        : 0, i64(u64(floor_remainder(column_4, 2LL)) * 4LL)) & 15LL;
-    const i64 scale_choice_2 = ((scale_2 & 127LL) == 0LL) ? 0LL
-        : (code_2 ^ (shift_right(scale_2, 4LL) & 8LL));
-    const i64 scale_shift_right_2 = shift_right(scale_choice_2, 3LL);
-    const i64 scale_and_2 = scale_choice_2 & 7LL;
-    const i64 column_7 = i64(u64(total) + 8LL);
-    const i64 column_8 = floor_divide(column_7, 16LL);
-    const i64 row_4 = i64(u64(total_2) + 0LL);
-    const i64 places_5 = (column_8 < 128LL) ? i64(u64(i64(u64(row_4) * 128LL)) + column_8) : (-1LL);
+    const i64 remainder_2 = floor_remainder(total_4, 2LL);
+    const i64 choice_2 = ((weight_scales_panel_rows_entry_2 & 127LL) == 0LL) ? 0LL
+        : ((shift_right(checked_places_4 >= 0 ? weight_data_2[0] : 0, i64(u64(remainder_2) * 4LL))
+        & 15LL) ^ (shift_right(weight_scales_panel_rows_entry_2, 4LL) & 8LL));
+    const i64 or_3 = shift_left(shift_right(choice_2, 3LL), 9LL) | shift_left(choice_2 & 7LL, 0LL);
+    const i64 total_5 = i64(u64(total) + 8LL);
+    const i64 column_5 = floor_divide(total_5, 16LL);
+    const i64 row_4 = i64(u64(total_3) + 0LL);
+    const i64 places_5 = (column_5 < 128LL) ? i64(u64(i64(u64(row_4) * 128LL)) + column_5) : (-1LL);
     const i64 checked_places_5 = checked_id(places_5, 8192);
     const int entry_5 = max(checked_places_5, 0LL);
     const i64 checked_total_5 = checked_id(
@@ -284,9 +282,9 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
     const Vector<u8, 1> weight_scales_3 = checked_total_5 >= 0
         ? load<1, ALIGNED>(args.weight_scales + args.weight_scales_layout.offset(
         matrices_index * args.rows + checked_total_5, entry_5 % 128)) : Vector<u8, 1>{};
-    const i64 scale_3 = checked_places_5 >= 0 ? weight_scales_3[0] : 0;
-    const i64 column_9 = floor_divide(column_7, 2LL);
-    const i64 places_6 = (column_9 < 1024LL) ? i64(u64(i64(u64(row_4) * 1024LL)) + column_9)
+    const i64 weight_scales_panel_rows_entry_3 = checked_places_5 >= 0 ? weight_scales_3[0] : 0;
+    const i64 column_6 = floor_divide(total_5, 2LL);
+    const i64 places_6 = (column_6 < 1024LL) ? i64(u64(i64(u64(row_4) * 1024LL)) + column_6)
         : (-1LL);
     const i64 checked_places_6 = checked_id(places_6, 65536);
     const int entry_6 = max(checked_places_6, 0LL);
@@ -296,15 +294,16 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
         + checked_total_6 * args.weight_data_stride1;
     const Vector<u8, 1> weight_data_3 = checked_total_6 >= 0
         ? load<1, ALIGNED>(weight_data_row_3 + entry_6 % 1024) : Vector<u8, 1>{};
-    const i64 code_3 = shift_right(checked_places_6 >= 0 ? weight_data_3[0]
-        : 0, i64(u64(floor_remainder(column_7, 2LL)) * 4LL)) & 15LL;
-    const i64 scale_choice_3 = ((scale_3 & 127LL) == 0LL) ? 0LL
-        : (code_3 ^ (shift_right(scale_3, 4LL) & 8LL));
-    const i64 column_10 = i64(u64(total) + 8LL);
-    const i64 column_11 = floor_divide(column_10, 16LL);
-    const i64 row_5 = i64(u64(total_2) + 8LL);
-    const i64 places_7 = (column_11 < 128LL) ? i64(u64(i64(u64(row_5) * 128LL)) + column_11)
-        : (-1LL);
+    const i64 remainder_3 = floor_remainder(total_5, 2LL);
+    const i64 choice_3 = ((weight_scales_panel_rows_entry_3 & 127LL) == 0LL) ? 0LL
+        : ((shift_right(checked_places_6 >= 0 ? weight_data_3[0] : 0, i64(u64(remainder_3) * 4LL))
+        & 15LL) ^ (shift_right(weight_scales_panel_rows_entry_3, 4LL) & 8LL));
+    const i64 shift_left_2 = shift_left(shift_right(choice_3, 3LL), 13LL);
+    const i64 shift_left_3 = shift_left(choice_3 & 7LL, 3LL);
+    const i64 column_7 = i64(u64(total) + 8LL);
+    const i64 column_8 = floor_divide(column_7, 16LL);
+    const i64 row_5 = i64(u64(total_3) + 8LL);
+    const i64 places_7 = (column_8 < 128LL) ? i64(u64(i64(u64(row_5) * 128LL)) + column_8) : (-1LL);
     const i64 checked_places_7 = checked_id(places_7, 8192);
     const int entry_7 = max(checked_places_7, 0LL);
     const i64 checked_total_7 = checked_id(
@@ -312,9 +311,9 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
     const Vector<u8, 1> weight_scales_4 = checked_total_7 >= 0
         ? load<1, ALIGNED>(args.weight_scales + args.weight_scales_layout.offset(
         matrices_index * args.rows + checked_total_7, entry_7 % 128)) : Vector<u8, 1>{};
-    const i64 scale_4 = checked_places_7 >= 0 ? weight_scales_4[0] : 0;
-    const i64 column_12 = floor_divide(column_10, 2LL);
-    const i64 places_8 = (column_12 < 1024LL) ? i64(u64(i64(u64(row_5) * 1024LL)) + column_12)
+    const i64 scale = checked_places_7 >= 0 ? weight_scales_4[0] : 0;
+    const i64 column_9 = floor_divide(column_7, 2LL);
+    const i64 places_8 = (column_9 < 1024LL) ? i64(u64(i64(u64(row_5) * 1024LL)) + column_9)
         : (-1LL);
     const i64 checked_places_8 = checked_id(places_8, 65536);
     const int entry_8 = max(checked_places_8, 0LL);
@@ -324,30 +323,28 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
         + checked_total_8 * args.weight_data_stride1;
     const Vector<u8, 1> weight_data_4 = checked_total_8 >= 0
         ? load<1, ALIGNED>(weight_data_row_4 + entry_8 % 1024) : Vector<u8, 1>{};
-    const i64 code_4 = shift_right(checked_places_8 >= 0 ? weight_data_4[0]
-        : 0, i64(u64(floor_remainder(column_10, 2LL)) * 4LL)) & 15LL;
-    const i64 weight_scales_code = ((scale_4 & 127LL) == 0LL) ? 0LL
-        : (code_4 ^ (shift_right(scale_4, 4LL) & 8LL));
-    // halves = fields[0] | fields[1] | fields[2] | fields[3]
-    const i64 halves = (((shift_left(scale_shift_right, 15LL) | shift_left(scale_and, 6LL))
-        | (shift_left(scale_shift_right_2, 9LL) | shift_left(scale_and_2, 0LL))) | (shift_left(
-        shift_right(scale_choice_3, 3LL), 13LL) | shift_left(scale_choice_3 & 7LL, 3LL)))
-        | (shift_left(shift_right(weight_scales_code, 3LL),
-        14LL) | shift_left(weight_scales_code & 7LL, 10LL));
-    // return (halves >> byte % 2 * 8).to(mg.u8)
-    const i64 data = i64(u8(shift_right(halves, i64(u64(floor_remainder(byte, 2LL)) * 8LL))));
+    const i64 column_remainder = floor_remainder(column_7, 2LL);
+    const i64 code = ((scale & 127LL) == 0LL) ? 0LL
+        : ((shift_right(checked_places_8 >= 0 ? weight_data_4[0]
+        : 0, i64(u64(column_remainder) * 4LL)) & 15LL) ^ (shift_right(scale, 4LL) & 8LL));
+    const i64 code_shift_right = shift_right(code, 3LL);
+    const i64 code_and = code & 7LL;
+    // return ((fields[0] | fields[1] | fields[2] | fields[3]) >> byte % 2 * 8).to(mg.u8)
+    const i64 data = i64(u8(shift_right(((or_2 | or_3) | (shift_left_2 | shift_left_3))
+        | (shift_left(code_shift_right, 14LL) | shift_left(code_and, 10LL)),
+        i64(u64(floor_remainder(byte, 2LL)) * 8LL))));
     store<ALIGNED>(out_data_row + (step * 256 + thread), pack<u8>({data}));
   }
   for (int step_2 = 0; step_2 < 32; ++step_2) {
     const i64 iota = i64(step_2 * 256 + thread);
     // scales = _by_panel(weight.scales, *packing.scale_place(mg.arange(packing.scale_bytes(hidden))))
-    const i64 column_13 = i64(u64(i64(u64(i64(u64(floor_divide(iota, 256LL)) * 4LL)) + i64(
+    const i64 column_10 = i64(u64(i64(u64(i64(u64(floor_divide(iota, 256LL)) * 4LL)) + i64(
         u64(floor_divide(floor_remainder(iota, 8LL), 4LL)) * 2LL))) + floor_remainder(iota, 2LL));
-    const i64 remainder = floor_remainder(floor_divide(iota, 8LL), 32LL);
-    const i64 row_6 = i64(u64(
-        i64(u64(i64(u64(floor_divide(remainder, 8LL)) * 16LL)) + floor_remainder(remainder, 8LL)))
-        + i64(u64(floor_remainder(floor_divide(iota, 2LL), 2LL)) * 8LL));
-    const i64 places_9 = (column_13 < 128LL) ? i64(u64(i64(u64(row_6) * 128LL)) + column_13)
+    const i64 remainder_4 = floor_remainder(floor_divide(iota, 8LL), 32LL);
+    const i64 row_6 =
+        i64(u64(i64(u64(i64(u64(floor_divide(remainder_4, 8LL)) * 16LL)) + floor_remainder(
+        remainder_4, 8LL))) + i64(u64(floor_remainder(floor_divide(iota, 2LL), 2LL)) * 8LL));
+    const i64 places_9 = (column_10 < 128LL) ? i64(u64(i64(u64(row_6) * 128LL)) + column_10)
         : (-1LL);
     const i64 checked_places_9 = checked_id(places_9, 8192);
     const int entry_9 = max(checked_places_9, 0LL);
@@ -382,4 +379,4 @@ pack_fp4_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_matrices_rows_63_64<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::pack_fp4_08c9ee3b
+}  // namespace mirgen::pack_fp4_fc18e7f6

@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else pack_nibbles_kernel_unaligned. Strides count elements.
 // Body:   from line 142, after the helpers that it calls.
 
-namespace mirgen::pack_nibbles_889f7694 {
+namespace mirgen::pack_nibbles_847258d2 {
 
 #ifdef __CUDACC__
 
@@ -162,20 +162,20 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
   u8* out_row = args.out + matrices_index * args.out_stride0 + rows_63_64_index * args.out_stride1;
   for (int step = 0; step < 256; ++step) {
     const i64 byte = i64(step * 256 + thread);
-    // for place, (top_bit, low_bit) in zip(packing.code_places(byte), packing.fields, strict=True):
+    // places = packing.code_places(byte)
     const i64 byte_quotient = floor_divide(byte, 4LL);
     const i64 byte_remainder = floor_remainder(floor_divide(byte, 16LL), 128LL);
     const i64 total = i64(u64(i64(u64(i64(u64(i64(u64(floor_divide(byte, 2048LL)) * 64LL))
         + i64(u64(floor_remainder(byte_quotient, 4LL)) * 16LL))) + i64(u64(floor_remainder(
         byte_remainder, 4LL)) * 2LL))) + floor_remainder(floor_divide(byte, 2LL), 2LL));
-    const i64 column = i64(u64(total) + 0LL);
-    // return _by_panel(data, row, column // 2) >> column % 2 * 4 & 15
-    const i64 column_2 = floor_divide(column, 2LL);
-    const i64 total_2 = i64(u64(i64(u64(floor_divide(byte_remainder, 32LL)) * 16LL))
+    const i64 total_2 = i64(u64(total) + 0LL);
+    // code = _by_panel(data, row, column // 2) >> column % 2 * 4 & 15
+    const i64 column = floor_divide(total_2, 2LL);
+    const i64 total_3 = i64(u64(i64(u64(floor_divide(byte_remainder, 32LL)) * 16LL))
         + floor_remainder(floor_divide(byte_remainder, 4LL), 8LL));
-    const i64 row_2 = i64(u64(total_2) + 0LL);
+    const i64 row_2 = i64(u64(total_3) + 0LL);
     // places = mg.where(column < width, row * width + column, -1)
-    const i64 places = (column_2 < 1024LL) ? i64(u64(i64(u64(row_2) * 1024LL)) + column_2) : (-1LL);
+    const i64 places = (column < 1024LL) ? i64(u64(i64(u64(row_2) * 1024LL)) + column) : (-1LL);
     const i64 checked_places = checked_id(places, 65536);
     const int entry = max(checked_places, 0LL);
     const i64 checked_total =
@@ -185,14 +185,11 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
     const Vector<u8, 1> data = checked_total >= 0 ? load<1, ALIGNED>(data_row + entry % 1024)
         : Vector<u8, 1>{};
     const i64 panel_rows_and = shift_right(checked_places >= 0 ? data[0]
-        : 0, i64(u64(floor_remainder(column, 2LL)) * 4LL)) & 15LL;
-    // fields.append(code >> 3 << top_bit | (code & 7) << low_bit)
-    const i64 shift_right_2 = shift_right(panel_rows_and, 3LL);
-    const i64 and_2 = panel_rows_and & 7LL;
-    const i64 column_3 = i64(u64(total) + 0LL);
-    const i64 column_4 = floor_divide(column_3, 2LL);
-    const i64 row_3 = i64(u64(total_2) + 8LL);
-    const i64 places_2 = (column_4 < 1024LL) ? i64(u64(i64(u64(row_3) * 1024LL)) + column_4)
+        : 0, i64(u64(floor_remainder(total_2, 2LL)) * 4LL)) & 15LL;
+    const i64 total_4 = i64(u64(total) + 0LL);
+    const i64 column_2 = floor_divide(total_4, 2LL);
+    const i64 row_3 = i64(u64(total_3) + 8LL);
+    const i64 places_2 = (column_2 < 1024LL) ? i64(u64(i64(u64(row_3) * 1024LL)) + column_2)
         : (-1LL);
     const i64 checked_places_2 = checked_id(places_2, 65536);
     const int entry_2 = max(checked_places_2, 0LL);
@@ -203,13 +200,11 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
     const Vector<u8, 1> data_2 = checked_total_2 >= 0
         ? load<1, ALIGNED>(data_row_2 + entry_2 % 1024) : Vector<u8, 1>{};
     const i64 panel_rows_and_2 = shift_right(checked_places_2 >= 0 ? data_2[0]
-        : 0, i64(u64(floor_remainder(column_3, 2LL)) * 4LL)) & 15LL;
-    const i64 shift_right_3 = shift_right(panel_rows_and_2, 3LL);
-    const i64 and_3 = panel_rows_and_2 & 7LL;
-    const i64 column_5 = i64(u64(total) + 8LL);
-    const i64 column_6 = floor_divide(column_5, 2LL);
-    const i64 row_4 = i64(u64(total_2) + 0LL);
-    const i64 places_3 = (column_6 < 1024LL) ? i64(u64(i64(u64(row_4) * 1024LL)) + column_6)
+        : 0, i64(u64(floor_remainder(total_4, 2LL)) * 4LL)) & 15LL;
+    const i64 total_5 = i64(u64(total) + 8LL);
+    const i64 column_3 = floor_divide(total_5, 2LL);
+    const i64 row_4 = i64(u64(total_3) + 0LL);
+    const i64 places_3 = (column_3 < 1024LL) ? i64(u64(i64(u64(row_4) * 1024LL)) + column_3)
         : (-1LL);
     const i64 checked_places_3 = checked_id(places_3, 65536);
     const int entry_3 = max(checked_places_3, 0LL);
@@ -220,11 +215,16 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
     const Vector<u8, 1> data_3 = checked_total_3 >= 0
         ? load<1, ALIGNED>(data_row_3 + entry_3 % 1024) : Vector<u8, 1>{};
     const i64 panel_rows_and_3 = shift_right(checked_places_3 >= 0 ? data_3[0]
-        : 0, i64(u64(floor_remainder(column_5, 2LL)) * 4LL)) & 15LL;
-    const i64 column_7 = i64(u64(total) + 8LL);
-    const i64 column_8 = floor_divide(column_7, 2LL);
-    const i64 row_5 = i64(u64(total_2) + 8LL);
-    const i64 places_4 = (column_8 < 1024LL) ? i64(u64(i64(u64(row_5) * 1024LL)) + column_8)
+        : 0, i64(u64(floor_remainder(total_5, 2LL)) * 4LL)) & 15LL;
+    // return ((fields[0] | fields[1] | fields[2] | fields[3]) >> byte % 2 * 8).to(mg.u8)
+    const i64 or_2 = ((shift_left(shift_right(panel_rows_and, 3LL), 3LL) | shift_left(
+        panel_rows_and & 7LL, 0LL)) | (shift_left(shift_right(panel_rows_and_2, 3LL),
+        7LL) | shift_left(panel_rows_and_2 & 7LL, 4LL))) | (shift_left(
+        shift_right(panel_rows_and_3, 3LL), 11LL) | shift_left(panel_rows_and_3 & 7LL, 8LL));
+    const i64 column_4 = i64(u64(total) + 8LL);
+    const i64 column_5 = floor_divide(column_4, 2LL);
+    const i64 row_5 = i64(u64(total_3) + 8LL);
+    const i64 places_4 = (column_5 < 1024LL) ? i64(u64(i64(u64(row_5) * 1024LL)) + column_5)
         : (-1LL);
     const i64 checked_places_4 = checked_id(places_4, 65536);
     const int entry_4 = max(checked_places_4, 0LL);
@@ -235,16 +235,12 @@ __device__ __forceinline__ void over_matrices_rows_63_64(const Arguments& args, 
     const Vector<u8, 1> data_4 = checked_total_4 >= 0
         ? load<1, ALIGNED>(data_row_4 + entry_4 % 1024) : Vector<u8, 1>{};
     const i64 code = shift_right(checked_places_4 >= 0 ? data_4[0]
-        : 0, i64(u64(floor_remainder(column_7, 2LL)) * 4LL)) & 15LL;
-    // halves = fields[0] | fields[1] | fields[2] | fields[3]
-    const i64 halves = (((shift_left(shift_right_2, 3LL) | shift_left(and_2, 0LL))
-        | (shift_left(shift_right_3, 7LL) | shift_left(and_3, 4LL))) | (shift_left(
-        shift_right(panel_rows_and_3, 3LL), 11LL) | shift_left(panel_rows_and_3 & 7LL, 8LL)))
-        | (shift_left(shift_right(code, 3LL), 15LL) | shift_left(code & 7LL, 12LL));
-    // return (halves >> byte % 2 * 8).to(mg.u8)
+        : 0, i64(u64(floor_remainder(column_4, 2LL)) * 4LL)) & 15LL;
+    // fields.append(code >> 3 << top_bit | (code & 7) << low_bit)
+    const i64 code_or = shift_left(shift_right(code, 3LL), 15LL) | shift_left(code & 7LL, 12LL);
     const i64 byte_remainder_2 = floor_remainder(byte, 2LL);
     store<ALIGNED>(out_row + (step * 256 + thread),
-        pack<u8>({i64(u8(shift_right(halves, i64(u64(byte_remainder_2) * 8LL))))}));
+        pack<u8>({i64(u8(shift_right(or_2 | code_or, i64(u64(byte_remainder_2) * 8LL))))}));
   }
 }
 
@@ -258,4 +254,4 @@ pack_nibbles_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_matrices_rows_63_64<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::pack_nibbles_889f7694
+}  // namespace mirgen::pack_nibbles_847258d2

@@ -43,7 +43,10 @@ class Choice:
         return any(type(value) is type(own) and value == _plain(own) for own in self.values)
 
     def __str__(self) -> str:
-        return either([*map(repr, self.values)])
+        if self.accepts is not Format:
+            return either([*map(repr, self.values)])
+        others = [repr(one) for one in self.values if not isinstance(one, Format)]
+        return either([*others, "a format"])
 
 
 def _plain(value: object) -> object:

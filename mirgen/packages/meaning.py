@@ -41,13 +41,13 @@ def meaning_of(program: Program) -> str:
         if isinstance(value, DType | Layout):
             return value.name
         if isinstance(value, Format):
-            return plain(attrs.astuple(value, recurse=False)[1:])
+            return plain(_stated_fields(value) | {"name": None})
         if isinstance(value, RowLaunch):
             return plain(value.stores)
         if isinstance(value, TemplateLaunch):
             return plain(_template(program, value))
         if attrs.has(type(value)):
-            return plain(attrs.astuple(value, recurse=False))
+            return plain(_stated_fields(value))
         return int(value) if isinstance(value, int) else value
 
     spanning = sorted(program.declaration.spanning_dims(program.settings))
@@ -59,6 +59,12 @@ def meaning_of(program: Program) -> str:
 
 def is_comparable(meaning: str | None) -> bool:
     return str(meaning).startswith(f"{REVISION}:")
+
+
+def _stated_fields(value: Any) -> dict[str, Any]:
+    """Without those at their default, so that a new field leaves older digests as they are."""
+    fields = {one: getattr(value, one.name) for one in attrs.fields(type(value))}
+    return {one.name: own for one, own in fields.items() if own is not one.default}
 
 
 def _members(one: Node | Buffer) -> list[Any]:

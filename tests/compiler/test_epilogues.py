@@ -246,7 +246,7 @@ def test_a_quantized_product(backend):
         y = mg.matmul(x, weight)
         return {"y": y, "q": mg.quantize(y, mg.mxfp8, layout="tiled")}
 
-    result = run(backend, staged, X, W, launches=2)
+    result = run(backend, staged, X, W, launches=1)
     assert_product(result.y, Y, f32)
     assert_same(result.q, formulas.quantize(result.y, mg.mxfp8, layout="tiled"))
 

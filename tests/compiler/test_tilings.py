@@ -39,13 +39,19 @@ WEIGHTS = [(16, None, False), (8, 32, False), *itertools.product([4], (16, 32), 
 
 
 def problems(columns, length, groups):
-    """One product, two in one pass, and two in passes or jobs of their own."""
+    """One product, two in one pass, and two in passes or jobs of their own; and on bytes."""
 
     def own(weight, products=1):
         return Pass(length, products, *weight, gathers=False, scales_sums=False)
 
     for weight, products in itertools.product(WEIGHTS, (1, 2)):
         yield Problem("rows", columns, groups, 1, products, (own(weight, products),))
+    for bits, products, span, by_block in itertools.product(
+        (4, 8), (1, 2), (1, 128), (False, True)
+    ):
+        codes = Pass(length, products, bits, None, False, by_block, False, 8, by_block, 128)
+        if span == 1 or (isinstance(columns, int) and columns % span == 0):
+            yield Problem("rows", columns, groups, 1, products, (codes,), frozenset({span} - {1}))
     for pair, jobs in itertools.product(itertools.combinations(WEIGHTS[:4], 2), (1, 2)):
         yield Problem("rows", columns, groups, jobs, 2 // jobs, tuple(map(own, pair)))
 
@@ -66,10 +72,14 @@ def test_default_tilings_fit_and_serve_every_row_count(columns, length, groups):
             most = 228 // one.blocks_per_sm - 2 if one.capability == 90 else 99
             assert one.shared_bytes(problem) <= most * 1024, (problem, one)
             share = min(2**16 // (one.threads * one.blocks_per_sm) // 8 * 8, 255)
-            copying, multiplying = one.registers or (share, share)
+            copying, multiplying = one.registers(problem) or (share, share)
             groups_of_warps = one.teams * one.split
             assert copying + groups_of_warps * multiplying <= share * (groups_of_warps + 1)
-            assert one.depth * problem.products * one.tokens // 2 + 32 <= multiplying, one
+            assert one.held_registers(problem) + (24 if problem.promotes else 32) <= multiplying, (
+                one
+            )
+            assert 64 * one.depth * one.crew(problem) % problem.span == 0, one
+            assert one.teams % one.crew(problem) == 0, one
         for target, rows in itertools.product((80, 90), (0, 1, 300, 2**31 - 1)):
             sizes = {"rows": rows, "groups": 8, "n": 4096}
             usable = (

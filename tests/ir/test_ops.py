@@ -12,6 +12,7 @@ from mirgen.reference import error_bounds, numerics
 
 def test_each_operation_is_of_one_kind():
     others = {Op.CONCAT, Op.GATHER, Op.DECODE, Op.ENCODE, Op.PRODUCT, Op.FIND_GROUP, Op.KERNEL}
+    others.add(Op.PACK)
     assert sorted([*LEAVES, *MOVES, *REDUCTIONS, *ELEMENTWISE, *others]) == sorted(Op)
 
 
@@ -20,6 +21,7 @@ def test_each_elementwise_operation_has_its_cuda_its_numpy_and_its_bound():
         *expressions._INFIX,
         *expressions._CALLS,
         *expressions._INTEGER_CALLS,
+        *expressions._E8M0_RULES,
         Op.CAST,
     } == ELEMENTWISE
     assert {*numerics.ELEMENTWISE, Op.CAST, Op.E8M0_RCEIL, Op.E8M0_FLOOR} == ELEMENTWISE

@@ -32,7 +32,6 @@ def refused(message):
         ({"weight": BANK}, "weight has shape (2, 24, 128)"),
         ({"weight": normal(24, 128, dtype=f16)}, "weight is f16, but must be quantized or bf16"),
         ({"weight": normal(128, 24).T}, "weight has strides (1, 24)"),
-        ({"weight": ops.quantize(normal(24, 128), mg.fp8_group128)}, "weight is fp8_group128"),
         ({"bias": normal(23)}, "bias has shape (23,), but out_features is 24"),
         ({"out": np.zeros((CAPACITY, 24), f16)}, "out is f16, but must be bf16"),
         ({"out": X[:, :24]}, "out overlaps x"),

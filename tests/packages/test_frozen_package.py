@@ -20,7 +20,7 @@ from mirgen.packages.meaning import is_comparable, meaning_of
 
 DIGESTS = {
     "format_1": "174665dd100a1100837ad5f3cf28981d1150591d3f82306d2c2d111846102829",
-    "format_2": "ca4fa0bad3b9e0c8c2fef155a1cbb27b171b8308f83ec81e63208ed0b7d9b41e",
+    "format_2": "546869f0457bc3590ff33f8ca4c3188794c77114d1af08e3bc8520e9260ba342",
 }
 OPERATORS = ["look_up", "two_steps", "two_products"]
 

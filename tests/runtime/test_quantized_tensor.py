@@ -45,7 +45,7 @@ def test_flat_tiles_are_a_bank_if_they_have_its_size():
         ({"layout": "column"}, "the layout of nvfp4 is 'linear', 'tiled' or 'grouped'"),
         ({"layout": "tiled"}, "scales has shape (3, 6, 4), but tiled scales of (3, 6, 64)"),
         ({"data": [1]}, "data must be an array, not list"),
-        ({"data": BANK.data.view(np.int8)}, "data is int8, but must be u8"),
+        ({"data": BANK.data.view(np.int8)}, "data is i8, but must be u8"),
         ({"data": BANK.data.view(">u4")}, "data is u32 that is byte-swapped"),
         ({"data": BANK.data.view("<u4")[..., ::2]}, "data holds words"),
         ({"data": np.zeros((), np.uint8)}, "data has no axes"),

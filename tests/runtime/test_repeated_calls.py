@@ -146,7 +146,7 @@ def test_no_array_is_kept(backend, scale):
 
 
 def test_new_token_counts_grow_no_memory(backend, scale):
-    x = backend.put(np.resize(X, (400, 64)))
+    x = backend.put(np.resize(X, (760, 64)))
 
     def held_after(counts):
         for count in counts:
@@ -156,11 +156,11 @@ def test_new_token_counts_grow_no_memory(backend, scale):
 
     tracemalloc.start()
     try:
-        before, after = held_after(range(2, 40)), held_after(range(40, 400))
+        held = [held_after(range(*counts)) for counts in ((2, 40), (40, 400), (400, 760))]
     finally:
         tracemalloc.stop()
-    # One plan takes more.
-    assert after - before < 10_000
+    # One plan takes more. A leak shows both times, and a table of Python's that grows only once.
+    assert min(np.diff(held)) < 10_000
 
 
 FORK = """

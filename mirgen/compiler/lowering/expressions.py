@@ -42,6 +42,8 @@ _CALLS = {
     Op.E4M3_VALUE: "e4m3::unpack({}, 0)",
     Op.E8M0_VALUE: "e8m0_value({})",
 }
+# Whether each rounds up.
+_E8M0_RULES = {Op.E8M0_RCEIL: "true", Op.E8M0_FLOOR: "false"}
 # Unsigned arithmetic wraps as NumPy's does, where signed overflow would be undefined.
 _INTEGER_CALLS = {
     Op.ADD: "i64(u64({}) + {})",
@@ -67,9 +69,9 @@ def elementwise(node: Node, operands: list[str]) -> Formula:
         return Formula(f"!{operands[0]}", simple=False)
     if node.op in _INFIX:
         return Formula(_INFIX[node.op].format(*operands), simple=False)
-    if node.op in (Op.E8M0_RCEIL, Op.E8M0_FLOOR):
+    if node.op in _E8M0_RULES:
         name = "e8m0_table_scale" if isinstance(node.element, Table) else "e8m0_scale"
-        options = f"{element_type(node.element)}, {str(node.op is Op.E8M0_RCEIL).lower()}"
+        options = f"{element_type(node.element)}, {_E8M0_RULES[node.op]}"
         return Formula(f"i64({name}<{options}>({operands[0]}))")
     return Formula(_CALLS[node.op].format(*operands))
 

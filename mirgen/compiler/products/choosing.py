@@ -30,6 +30,9 @@ def choose_products(problem: Problem, launch: RowLaunch) -> list[Rule]:
             rules += (attrs.evolve(rule, replaced_on=served) for rule in own)
             if capability := family.tiling.capability:
                 served += (capability,)
+    # Shapes that were widened for an epilogue may have come to differ too little for their names.
+    by_name = {rule.tiling.name: rule.tiling for rule in reversed(rules)}
+    rules = [attrs.evolve(rule, tiling=by_name[rule.tiling.name]) for rule in rules]
     return [*rules, unaligned_rule(problem)]
 
 

@@ -21,7 +21,7 @@ from mirgen.ir.requests import MAX_THREADS, WARP, Schedule
 _REGISTERS_PER_SM = 65536
 _MAX_REGISTERS = 255
 # What a multiplying thread needs besides its sums, at the very least.
-_WORKING_REGISTERS = 32
+_WORKING_REGISTERS = 24
 _MAX_WARPGROUPS = 4
 _ALLOWED = {
     "tokens": (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256),

@@ -357,8 +357,8 @@ __device__ inline i64 checked_id(i64 id, i64 size) { return u64(id) < u64(size) 
 
 struct Max {
   __device__ static float combine(float a, float b) { return max_nan(a, b); }
-  template <class Integer>
-  __device__ static Integer combine(Integer a, Integer b) { return max(a, b); }
+  template <class T>
+  __device__ static T combine(T a, T b) { return max(a, b); }
 };
 
 // Over each aligned group of LANES threads. The whole warp must call it.

@@ -4,9 +4,9 @@
 // Grid:   min(tokens, (tokens + 15*groups) // 16)
 // Block:  128, with 40960 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
-// Body:   from line 761, after the helpers that it calls.
+// Body:   from line 762, after the helpers that it calls.
 
-namespace mirgen::two_products_5ded99b2 {
+namespace mirgen::two_products_ff9ae089 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -542,6 +542,7 @@ struct Weights {
   static constexpr int ROW_BYTES = Codes::ROW_BYTES, PITCH = Codes::PITCH, BLOCKS = Scales::BLOCKS;
   static constexpr int CODE_BYTES = 64 * ROW_BYTES, SCALE_BYTES = 64 * BLOCKS;
   static constexpr bool STORED_SCALES = BLOCKS && !PACKED, REORDERS = Codes::REORDERS;
+  static constexpr bool STREAMS = false;
   Codes codes;
   u32 scales[BLOCKS ? BLOCKS : 1];
 
@@ -665,9 +666,9 @@ __device__ inline void copy_piece(u8* target, const u8* source, int live) {
   }
 }
 
-// Copies a tile's rows of x, UNITS times 64 columns at a go, from wherever each row is.
+// Copies a tile's rows of x, UNITS times 128 bytes at a go, from wherever each row is.
 // Rows past the tile's end are left as they are: their products are never stored.
-template <int TOKENS, int K, int UNITS, int THREADS, bool ALIGNED>
+template <int TOKENS, int K, int UNITS, int THREADS, bool ALIGNED, int ELEMENT_BYTES = 2>
 struct RowCopier {
   static constexpr int ROWS_AT_ONCE = THREADS / 8;
   static constexpr int OWN_ROWS = (TOKENS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
@@ -695,7 +696,7 @@ struct RowCopier {
       UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
         if (unit < UNITS && row(i) < tile_rows) {
           u8* target = stage + unit * TOKENS * 128 + swizzled<128>(row(i), piece);
-          copy_piece<ALIGNED>(target, rows[i] + byte, rows[i] ? 2 * K - byte : 0);
+          copy_piece<ALIGNED>(target, rows[i] + byte, rows[i] ? ELEMENT_BYTES * K - byte : 0);
         }
       }
     }
@@ -762,9 +763,9 @@ using Activation = bf16;
 constexpr bool ALIGNED = true;
 
 // Weights are the first operand of each product, in panels of 64 rows; tokens are the second.
-// Each team takes its own panels, and its SPLIT warpgroups take turns along K, UNITS units of 64
+// Each team takes its own panels, and its SPLIT warpgroups take turns along K, UNITS units of UNIT
 // columns at a time. A warpgroup keeps sums for SLOTS panels: DEPTH for each product.
-constexpr int TOKENS = 16;
+constexpr int TOKENS = 16, UNIT = 128 / sizeof(Activation);
 constexpr int TEAMS = 1, SPLIT = 1, UNITS = 1;
 constexpr int PRODUCTS = 2, DEPTH = 1, SLOTS = PRODUCTS * DEPTH;
 constexpr int JOBS = 1;
@@ -772,7 +773,9 @@ constexpr int STAGES = 8, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 5120;
 constexpr int SHARED_BYTES = 40960;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 128;
-// The epilogue takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
+// In the epilogue, a crew of CREW teams takes BATCH tokens at a time. A thread has ITEMS chunks of
+// WIDTH columns of one.
+constexpr int CREW = 1, CREW_THREADS = CREW * TEAM_THREADS;
 constexpr int BATCH = 16, WIDTH = 8, ITEMS = 1;
 
 struct Arguments {
@@ -831,9 +834,11 @@ struct Scheduler {
 // Rows of x times packed
 struct Pass0 {
   using Unit = Weights<Activation, PackedFp4Codes, E4m3Scales, true>;
-  static constexpr int K = 96, K_UNITS = (K + 63) / 64;
+  static constexpr int K = 96, K_UNITS = (K + UNIT - 1) / UNIT;
   static constexpr int FIRST_SLOT = 0 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
+  // The columns of x that share a scale, if the product applies those.
+  static constexpr int X_BLOCK = 0;
 
   __device__ static const Activation* x_row(const Arguments& args, i64 row) {
     const bf16* x_row = args.x + args.x_stride0.offset<ALIGNED>(row);
@@ -850,9 +855,11 @@ struct Pass0 {
 // Rows of x times stored
 struct Pass1 {
   using Unit = Weights<Activation, StoredFp4Codes<32, true>, E8m0Scales, false>;
-  static constexpr int K = 96, K_UNITS = (K + 63) / 64;
+  static constexpr int K = 96, K_UNITS = (K + UNIT - 1) / UNIT;
   static constexpr int FIRST_SLOT = 1 * DEPTH, OWN_SLOTS = 1 * DEPTH;
   static constexpr bool GATHERS = false;
+  // The columns of x that share a scale, if the product applies those.
+  static constexpr int X_BLOCK = 0;
 
   __device__ static const Activation* x_row(const Arguments& args, i64 row) {
     const bf16* x_row = args.x + args.x_stride0.offset<ALIGNED>(row);
@@ -864,7 +871,7 @@ struct Pass1 {
   __device__ static const u8* scales(const Arguments& args, int slot) {
     return args.stored_scales;
   }
-  __device__ static const ScaleLayout& layout(const Arguments& args, int slot) {
+  __device__ static const ScaleLayout& scales_layout(const Arguments& args, int slot) {
     return args.stored_scales_layout;
   }
 };
@@ -875,13 +882,13 @@ __device__ inline int team() { return threadIdx.x / TEAM_THREADS; }
 __device__ inline int turn() { return threadIdx.x / 128 % SPLIT; }
 
 // A barrier named by a variable would make each block reserve all 16.
-__device__ inline void sync_own_team() {
-  UNROLL for (int each = 0; each < TEAMS; ++each) {
-    if (TEAMS == 1 || team() == each) sync_team(1 + each, TEAM_THREADS);
+__device__ inline void sync_own_crew() {
+  UNROLL for (int each = 0; each < TEAMS / CREW; ++each) {
+    if (TEAMS == CREW || team() == each) sync_team(1 + each, CREW_THREADS);
   }
 }
 
-// A stage holds x's units, then each panel's codes, then each panel's scales.
+// A stage holds x's units, then each panel's codes, then the scales of each panel or of x.
 template <class Pass>
 struct Stage {
   using Unit = typename Pass::Unit;
@@ -893,7 +900,8 @@ struct Stage {
   using Scales = ScaleCopier<Pass::K * Unit::BLOCKS / 64, SPAN, PANELS, COPY_THREADS>;
   static constexpr int SCALE_ROW = Unit::PACKED ? SPAN : 4 * Scales::WORDS;
   static constexpr int PANEL_BYTES = STAGE_UNITS * Unit::CODE_BYTES + 64 * SCALE_ROW;
-  static_assert(STAGE_UNITS * TOKENS * 128 + PANELS * PANEL_BYTES <= STAGE_BYTES);
+  static constexpr int X_SCALES = Pass::X_BLOCK ? TOKENS + TOKENS % 16 : 0;
+  static_assert(STAGE_UNITS * (TOKENS * 128 + X_SCALES * 4) + PANELS * PANEL_BYTES <= STAGE_BYTES);
   static_assert(STAGE_BYTES % 1024 == 0, "A stage starts where the swizzle does.");
   u8* start;
 
@@ -903,7 +911,9 @@ struct Stage {
     return x(STAGE_UNITS) + (panel * STAGE_UNITS + unit - unit % SHARED_ROW) * Unit::CODE_BYTES;
   }
   __device__ static int byte(u32 unit) { return unit % SHARED_ROW * Unit::ROW_BYTES; }
-  __device__ u8* scales(int panel) const { return codes(PANELS, 0) + panel * 64 * SCALE_ROW; }
+  __device__ u8* scales(int panel) const {
+    return x(STAGE_UNITS) + PANELS * STAGE_UNITS * Unit::CODE_BYTES + panel * 64 * SCALE_ROW;
+  }
   // Which of its matrix's panels this is. Those past the end repeat the last.
   __device__ static int source(const Arguments& args, const Tile& tile, int panel) {
     const int own = tile.first_panel + panel / Pass::OWN_SLOTS * DEPTH + panel % DEPTH;
@@ -920,7 +930,7 @@ struct MatrixScales {
   int last_row;
 
   __device__ MatrixScales(const Arguments& args, const Tile& tile, int slot)
-      : layout(Pass::layout(args, slot)), first_row(i64(tile.matrix) * columns(args)),
+      : layout(Pass::scales_layout(args, slot)), first_row(i64(tile.matrix) * columns(args)),
         last_row(columns(args) - 1) {
     matrix = Pass::scales(args, slot) + layout.find_matrix(first_row);
   }
@@ -953,58 +963,67 @@ struct StageScales : Stage<Pass>::Scales {
       const int first = number * stage.SPAN;
       if (this->in_words(first)) {
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-          this->copy(panel, Pass::layout(args, panel % OWN), stage.scales(panel), first);
+          this->copy(panel, Pass::scales_layout(args, panel % OWN), stage.scales(panel), first);
         }
       } else {
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-          this->copy_bytes(panel, Pass::layout(args, panel % OWN), stage.scales(panel), first);
+          this->copy_bytes(panel, Pass::scales_layout(args, panel % OWN), stage.scales(panel), first);
         }
       }
     }
   }
 };
 
-// Hands a warpgroup its units of weights.
+// Hands a warpgroup its units of weights, in order, from the stage with the number `first` on.
 template <class Pass>
 struct UnitReader {
   using Unit = typename Pass::Unit;
   static constexpr int OWN = Pass::OWN_SLOTS;
+  const Arguments& args;
   // Where the scales as stored of this thread's two rows start, among their panel's.
   int starts[OWN][2];
 
-  __device__ void locate(const Arguments& args, const Tile& tile) {
-    if constexpr (Unit::STORED_SCALES) {
-      UNROLL for (int slot = 0; slot < OWN; ++slot) {
+  __device__ UnitReader(const Arguments& args, const Tile& tile, int first) : args(args) {
+    UNROLL for (int slot = 0; slot < OWN; ++slot) {
+      if constexpr (Unit::STORED_SCALES) {
         const MatrixScales<Pass> own(args, tile, slot);
-        const int first = Stage<Pass>::source(args, tile, team() * OWN + slot) * 64;
+        const int top = Stage<Pass>::source(args, tile, team() * OWN + slot) * 64;
         UNROLL for (int i = 0; i < 2; ++i) {
           const int row = panel_row() + 8 * i;
-          const int lead = Stage<Pass>::Scales::lead(own.row(first + row));
+          const int lead = Stage<Pass>::Scales::lead(own.row(top + row));
           starts[slot][i] = row * Stage<Pass>::SCALE_ROW + lead;
         }
       }
     }
   }
-
-  __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) const {
-    const int unit = turn() * UNITS + i;
+  __device__ void read(Stage<Pass> stage, u32 number, int i, int slot, Unit& own) {
+    const int unit = turn() * UNITS + i, panel = team() * OWN + slot;
+    own.codes.read(stage.codes(panel, unit), stage.byte(unit));
+    if constexpr (Unit::PACKED && Unit::BLOCKS > 0) {
+      own.read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
+    }
+    if constexpr (Unit::STORED_SCALES) {
+      const u8* scales = stage.scales(panel) + number * stage.SPAN % 4 + unit * Unit::BLOCKS;
+      own.read_stored_scales(scales + starts[slot][0], scales + starts[slot][1]);
+    }
+  }
+  // Each slot that is read by itself needs this before the next unit.
+  __device__ void advance(u32 number, int i, int slot) {
+  }
+  __device__ void read(Stage<Pass> stage, u32 number, int i, Unit (&units)[OWN]) {
     UNROLL for (int slot = 0; slot < OWN; ++slot) {
-      const int panel = team() * OWN + slot;
-      units[slot].codes.read(stage.codes(panel, unit), stage.byte(unit));
-      if constexpr (Unit::PACKED) {
-        units[slot].read_packed_scales(stage.scales(panel) + unit * Unit::SCALE_BYTES);
-      } else if constexpr (Unit::STORED_SCALES) {
-        const u8* scales = stage.scales(panel) + number * stage.SPAN % 4 + unit * Unit::BLOCKS;
-        units[slot].read_stored_scales(scales + starts[slot][0], scales + starts[slot][1]);
-      }
+      read(stage, number, i, slot, units[slot]);
+      advance(number, i, slot);
     }
   }
 };
 
 // Adds one unit's products to the sums, 32 columns at a time, for `rows` of the first USED tokens.
 template <class Pass, int USED = TOKENS>
-__device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLOTS], const u8* x,
-                                int rows, float (&sums)[SLOTS][TOKENS / 2]) {
+__device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLOTS],
+                                Stage<Pass> stage, int unit, int rows,
+                                float (&sums)[SLOTS][TOKENS / 2]) {
+  const u8* x = stage.x(unit);
   const int lane = threadIdx.x % 32;
   UNROLL for (int half = 0; half < 2; ++half) {
     u32 weights[Pass::OWN_SLOTS][2][4];
@@ -1037,23 +1056,27 @@ __device__ inline void multiply(const typename Pass::Unit (&units)[Pass::OWN_SLO
   }
 }
 
+static_assert(CREW == 1 || (CREW == TEAMS && DEPTH == 1));
+
 // A gap of 4 after each token avoids bank conflicts.
 using Staged = float[SPLIT][SLOTS][BATCH][68];
+constexpr int STAGED_BYTES = TEAMS * sizeof(Staged);
 
-// Passes BATCH tokens of a team's sums through shared memory, which adds its warpgroups' parts in
+// Passes BATCH tokens of a crew's sums through shared memory, which adds its warpgroups' parts in
 // a fixed order and leaves neighbouring columns in one thread.
 struct Batch {
-  static constexpr u32 LANES = DEPTH * 64 / WIDTH / ITEMS;
-  Staged& staged;
+  static constexpr u32 LANES = CREW * DEPTH * 64 / WIDTH / ITEMS;
+  // The first team's, which the other's follows.
+  Staged* staged;
   const float (&sums)[SLOTS][TOKENS / 2];
   int first_token;
 
-  __device__ static int token() { return threadIdx.x % TEAM_THREADS / LANES; }
+  __device__ static int token() { return threadIdx.x % CREW_THREADS / LANES; }
   __device__ static int chunk(int item) { return threadIdx.x % LANES + item * LANES; }
 
   __device__ void fetch(float (&products)[ITEMS][PRODUCTS][WIDTH]) const {
-    float* own_sums = &staged[turn()][0][threadIdx.x % 4 * 2][panel_row()];
-    sync_own_team();
+    float* own_sums = &staged[team() % CREW][turn()][0][threadIdx.x % 4 * 2][panel_row()];
+    sync_own_crew();
     UNROLL for (int first = 0; first < TOKENS; first += BATCH) {
       if (first != first_token) continue;
       UNROLL for (int j = 0; j < SLOTS * BATCH / 2; ++j) {
@@ -1063,11 +1086,13 @@ struct Batch {
         own_sums[(slot * BATCH + token) * 68 + column] = sums[slot][first / 2 + i];
       }
     }
-    sync_own_team();
+    sync_own_crew();
     UNROLL for (int j = 0; j < ITEMS * PRODUCTS * SPLIT; ++j) {
       const int item = j / SPLIT / PRODUCTS, product = j / SPLIT % PRODUCTS, part = j % SPLIT;
       const u32 column = chunk(item) * WIDTH;
-      const float* own = staged[part][product * DEPTH + column / 64][min(token(), BATCH - 1)];
+      const Staged& source = staged[CREW > 1 ? column / 64 : 0];
+      const int slot = product * DEPTH + (CREW > 1 ? 0 : column / 64);
+      const float* own = source[part][slot][min(token(), BATCH - 1)];
       const Vector<float, WIDTH> partial = load<WIDTH, true>(own + column % 64);
       UNROLL for (int i = 0; i < WIDTH; ++i) {
         products[item][product][i] = part ? products[item][product][i] + partial[i] : partial[i];
@@ -1076,11 +1101,19 @@ struct Batch {
   }
 };
 
+template <class Epilogue>
+__device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
+                              const float (&sums)[SLOTS][TOKENS / 2]) {
+  Staged* staged = reinterpret_cast<Staged*>(shared) + team() / CREW;
+#pragma unroll 1
+  for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
+}
+
 // Gives the function that stores a batch. Items past an edge repeat the last row or chunk, and
 // store nothing.
 __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
   const int chunks = columns(args) / WIDTH;
-  const int first_chunk = (tile.first_panel + team() * DEPTH) * (64 / WIDTH);
+  const int first_chunk = (tile.first_panel + team() / CREW * DEPTH) * (64 / WIDTH);
   // These land while the products are being found.
   const i64 checked_group_choice = checked_id(i64(tile.matrix), args.entries);
   const float packed_global_scale = checked_group_choice >= 0
@@ -1106,14 +1139,6 @@ __device__ inline auto epilogue(const Arguments& args, const Tile& tile) {
   };
 }
 
-template <class Epilogue>
-__device__ inline void finish(const Epilogue& epilogue, const Tile& tile, u8* shared,
-                              const float (&sums)[SLOTS][TOKENS / 2]) {
-  Staged& staged = reinterpret_cast<Staged*>(shared)[team()];
-#pragma unroll 1
-  for (int first = 0; first < tile.rows; first += BATCH) epilogue({staged, sums, first});
-}
-
 template <class Pass>
 __device__ inline void copy_weights(const Arguments& args, const Tile& tile, Stage<Pass> stage,
                                     int first_unit) {
@@ -1129,7 +1154,8 @@ __device__ inline void copy_weights(const Arguments& args, const Tile& tile, Sta
         const int at = first_unit * Unit::CODE_BYTES + byte;
         copy_piece<ALIGNED>(stage.codes(panel, 0) + byte, codes.row(tile.matrix, source) + at,
                             Pass::K_UNITS * Unit::CODE_BYTES - at);
-        if (first == 0 && byte < STAGE_UNITS * Unit::SCALE_BYTES) {
+        if constexpr (Unit::SCALE_BYTES > 0) {
+          if (first > 0 || byte >= STAGE_UNITS * Unit::SCALE_BYTES) continue;
           const int at = first_unit * Unit::SCALE_BYTES + byte;
           copy_piece<ALIGNED>(stage.scales(panel) + byte,
                               Pass::scales(args, slot).row(tile.matrix, source) + at,
@@ -1141,7 +1167,7 @@ __device__ inline void copy_weights(const Arguments& args, const Tile& tile, Sta
         const int source_row = min(source * 64 + row, columns(args) - 1);
         u8* target = stage.codes(panel, byte % SPAN / BYTES) + swizzled<PITCH>(row, byte % PITCH);
         copy_piece<ALIGNED>(target, codes.row(tile.matrix, source_row) + at,
-                            int(i64(Pass::K) * BYTES / 64) - at);
+                            int(i64(Pass::K) * BYTES / UNIT) - at);
       }
     }
   }
@@ -1153,10 +1179,9 @@ template <class Pass>
 __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* shared,
                                   float (&sums)[SLOTS][TOKENS / 2]) {
   const auto stage = [&](u32 n) { return Stage<Pass>{shared + n % STAGES * STAGE_BYTES}; };
-  RowCopier<TOKENS, Pass::K, STAGE_UNITS, MATH_THREADS, ALIGNED> rows;
+  RowCopier<TOKENS, Pass::K, STAGE_UNITS, MATH_THREADS, ALIGNED, sizeof(Activation)> rows;
   rows.open(tile, [&](i64 row) { return Pass::x_row(args, row); });
-  UnitReader<Pass> reader;
-  reader.locate(args, tile);
+  UnitReader<Pass> reader(args, tile, 0);
   StageScales<Pass> scales;
   scales.locate(args, tile);
 #pragma unroll 1
@@ -1177,14 +1202,14 @@ __device__ inline void accumulate(const Arguments& args, const Tile& tile, u8* s
       if (Pass::K_UNITS % STAGE_UNITS && unit >= Pass::K_UNITS) break;
       typename Pass::Unit units[Pass::OWN_SLOTS];
       reader.read(stage(number), number, i, units);
-      multiply<Pass>(units, stage(number).x(turn() * UNITS + i), tile.rows, sums);
+      multiply<Pass>(units, stage(number), turn() * UNITS + i, tile.rows, sums);
     }
   }
   __syncthreads();
 }
 
 // The epilogue takes the stages' place.
-static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES && TEAMS * sizeof(Staged) <= SHARED_BYTES);
+static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES && STAGED_BYTES <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1)
 two_products_kernel(const __grid_constant__ Arguments args) {
@@ -1199,4 +1224,4 @@ two_products_kernel(const __grid_constant__ Arguments args) {
   finish(store_batch, tile, shared, sums);
 }
 
-}  // namespace mirgen::two_products_5ded99b2
+}  // namespace mirgen::two_products_ff9ae089
