@@ -7,7 +7,7 @@
 // Needs addresses and strides that are multiples of 16 bytes.
 // Body:   from line 675, after the helpers that it calls.
 
-namespace mirgen::linear_be7e6429 {
+namespace mirgen::linear_84a5a8e6 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -1017,7 +1017,9 @@ __device__ inline void pin_all(float (&sums)[SLOTS][TOKENS / 2]) {
 // Rows of 128 bytes with the 128-byte swizzle, and 1,024 bytes from one 8 rows to the next.
 constexpr u64 LAYOUT = 1ULL << 62 | 64ULL << 32;
 
-__device__ inline u32 descriptor_start(const u8* rows) { return shared_address(rows) >> 4 & 0x3FFF; }
+__device__ inline u32 descriptor_start(const u8* rows) {
+  return shared_address(rows) >> 4 & 0x3FFF;
+}
 
 // Adds the products of COUNT of the warpgroup's units of a stage, for the first USED tokens.
 // STEPS steps are decoded while the tensor cores read the ones before them. It is straight code
@@ -1174,4 +1176,4 @@ linear_kernel(const __grid_constant__ Arguments args) {
   }
 }
 
-}  // namespace mirgen::linear_be7e6429
+}  // namespace mirgen::linear_84a5a8e6

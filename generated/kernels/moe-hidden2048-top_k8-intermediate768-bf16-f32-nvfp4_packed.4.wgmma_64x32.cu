@@ -7,7 +7,7 @@
 // Needs addresses and strides that are multiples of 16 bytes.
 // Body:   from line 763, after the helpers that it calls.
 
-namespace mirgen::gate_live_rows_6b4fe26b {
+namespace mirgen::gate_live_rows_d94e56c0 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -1164,7 +1164,9 @@ __device__ inline void pin_all(float (&sums)[SLOTS][TOKENS / 2]) {
 // Rows of 128 bytes with the 128-byte swizzle, and 1,024 bytes from one 8 rows to the next.
 constexpr u64 LAYOUT = 1ULL << 62 | 64ULL << 32;
 
-__device__ inline u32 descriptor_start(const u8* rows) { return shared_address(rows) >> 4 & 0x3FFF; }
+__device__ inline u32 descriptor_start(const u8* rows) {
+  return shared_address(rows) >> 4 & 0x3FFF;
+}
 
 // Adds the products of COUNT of the warpgroup's units of a stage, for the first USED tokens.
 // STEPS steps are decoded while the tensor cores read the ones before them. It is straight code
@@ -1292,4 +1294,4 @@ gate_live_rows_kernel(const __grid_constant__ Arguments args) {
   }
 }
 
-}  // namespace mirgen::gate_live_rows_6b4fe26b
+}  // namespace mirgen::gate_live_rows_d94e56c0

@@ -37,6 +37,7 @@ _RULES: dict[DType, tuple[str, ...]] = {
     e8m0: ("rceil", "floor"),
     **dict.fromkeys((f32, bf16, f16), ("nearest",)),
 }
+_ZEROS: tuple[object, ...] = (None, "integer", "offset")
 
 
 def _as_layout(layout: Layout | str | None) -> Layout | None:
@@ -112,7 +113,7 @@ class Format:
         return None
 
     def _zero_problem(self) -> str | None:
-        if self.zero not in (None, "integer", "offset"):
+        if self.zero not in _ZEROS:
             return f'zero must be None, "integer" or "offset", not {self.zero!r}'
         if self.zero == "integer" and self.element not in (u4, u8):
             return 'zero="integer" needs mg.u4 or mg.u8 elements, since the zero point is a code'

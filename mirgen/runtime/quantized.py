@@ -11,6 +11,7 @@ from mirgen.ir.layouts import COLUMN, GROUPED, LINEAR, PACKED, TILED, Layout, la
 from mirgen.ir.parameters import is_int, is_number
 from mirgen.ir.types import DType, e2m1, f32, i4, u4
 from mirgen.runtime.arrays import Library, adopt, device_name, library_of
+from mirgen.runtime.slicing import expand_key, whole_blocks
 from mirgen.runtime.views import View
 
 ArrayT = TypeVar("ArrayT")
@@ -154,9 +155,9 @@ class QuantizedTensor(Generic[ArrayT]):
 
     def __getitem__(self, key: Any) -> QuantizedTensor[ArrayT]:
         """Slices without copying, into whole blocks."""
-        *rows, columns = _expand(key, self.shape)
+        *rows, columns = expand_key(key, self.shape)
         format, length = self.format, self.shape[-1]
-        blocks = _whole_blocks(columns, length, format.block_columns or length)
+        blocks = whole_blocks(columns, length, format.block_columns or length)
         if blocks is None or blocks.start == blocks.stop:
             block = format.block_columns or length
             raise MirgenError(f"the last axis of {self} slices only into whole blocks of {block}")
@@ -188,7 +189,7 @@ class QuantizedTensor(Generic[ArrayT]):
             return rows
         blocks = None
         if len(rows) == first + 1 and isinstance(rows[-1], slice):
-            blocks = _whole_blocks(rows[-1], self.shape[-2], shared)
+            blocks = whole_blocks(rows[-1], self.shape[-2], shared)
             if self.format.block == "matrix":
                 blocks = slice(min(len(range(self.shape[-2])[rows[-1]]), 1))
         if blocks is None:
@@ -259,15 +260,6 @@ def _is_blocked_bank(layout: Layout, logical: tuple[int, ...], scales: View, sev
     return options[scales.shape]
 
 
-def _whole_blocks(key: Any, size: int, block: int) -> slice | None:
-    """The blocks that a slice covers, if it cuts none. The last may be partial."""
-    picked = range(size)[key] if isinstance(key, slice) else None
-    if picked is None or picked.step != 1 or picked.start % block:
-        return None
-    stop = max(picked.start, picked.stop)
-    return None if stop % block and stop < size else slice(picked.start // block, -(-stop // block))
-
-
 def _is_tiled_bank(
     logical: tuple[int, ...], scales: View, several: bool, shape: tuple[int, ...]
 ) -> bool:
@@ -332,32 +324,3 @@ def _checked_global_scale(format: Format, value: Any) -> Any:
 
 def _count(global_scale: Any) -> int:
     return 1 if isinstance(global_scale, float | None) else math.prod(global_scale.shape)
-
-
-def _expand(key: Any, shape: tuple[int, ...]) -> list[Any]:
-    """An int or a slice for each axis."""
-    keys = list(key) if isinstance(key, tuple) else [key]
-    place = next((place for place, one in enumerate(keys) if one is ...), len(keys))
-    del keys[place : place + 1]
-    keys[place:place] = [slice(None)] * (len(shape) - len(keys))
-    if len(keys) > len(shape):
-        raise MirgenError(f"too many indices for shape {shape}")
-    for one, size in zip(keys, shape, strict=True):
-        if is_int(one):
-            if not -size <= one < size:
-                raise _OutOfRangeError(f"index {one} is outside an axis of {size}")
-        elif not _is_forward_slice(one):
-            raise MirgenError(f"a QuantizedTensor takes ints and forward slices, not {one!r}")
-    return [int(one) if is_int(one) else one for one in keys]
-
-
-def _is_forward_slice(key: Any) -> bool:
-    return (
-        isinstance(key, slice)
-        and all(part is None or is_int(part) for part in (key.start, key.stop, key.step))
-        and (key.step is None or key.step > 0)
-    )
-
-
-class _OutOfRangeError(MirgenError, IndexError):
-    """Also an IndexError, which is how a loop over the matrices of a bank ends."""

@@ -28,8 +28,8 @@ struct StoredCodes {
 
   __device__ void read(const u8* start, int byte) { rows = start, first_byte = byte; }
   __device__ u32 pair(int step, int pair) const {
-    const u8* own = stored_byte<ROW_PITCH>(rows, pair % 2, first_byte, (2 * step + pair / 2) * BITS);
-    own += threadIdx.x % 4 * BITS / 4;
+    const int byte = (2 * step + pair / 2) * BITS, lane_byte = threadIdx.x % 4 * BITS / 4;
+    const u8* own = stored_byte<ROW_PITCH>(rows, pair % 2, first_byte, byte) + lane_byte;
     return BITS == 4 ? *own * 0x1001 : *reinterpret_cast<const u16*>(own);
   }
 };

@@ -41,7 +41,7 @@ float widen_f16(unsigned short bits) {
   return bits & 0x8000 ? -value : value;
 }
 
-int per_word(Element element) { return element == Element::bf16 || element == Element::f16 ? 2 : 4; }
+int per_word(Element element) { return element <= Element::f16 ? 2 : 4; }
 
 Element of_b(Element element) { return element == Element::e5m2 ? Element::e4m3 : element; }
 

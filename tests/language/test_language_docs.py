@@ -67,6 +67,12 @@ def test_tutorial_commands_run(backend, tmp_path):
     assert "relu2_norm_mxfp8_kernel" in printed
 
 
+@pytest.mark.parametrize("page", ["formats.md", "operators.md", "products.md"])
+def test_the_examples_of_a_page_run(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n\n".join(blocks(page, "python")))
+    python("page.py", cwd=tmp_path)
+
+
 def test_tutorial_quotes_the_real_error(tmp_path):
     write_named(
         tmp_path, [blocks("tutorial.md", "python")[0].replace("* weight", "* weight[:1024]")]

@@ -12,7 +12,7 @@ from mirgen.ir.formats import Format
 from mirgen.ir.graph import Node
 from mirgen.ir.layouts import PACKED
 from mirgen.ir.ops import Op
-from mirgen.ir.pairings import folds_scales, headroom
+from mirgen.ir.pairings import byte_obstacle, folds_scales, headroom
 from mirgen.ir.types import DType, bf16, e4m3, e8m0, f16, f32
 
 # In templates/device/scales.cuh, where the name is not that of the type.
@@ -118,4 +118,24 @@ def _fits_pairs(format: Format, activation: DType, is_scaled: bool) -> bool:
     # An f16 scale is the sum of two bf16 values.
     return (
         not is_scaled or format.scale in exact or (format.scale is f16 and format.zero != "offset")
+    )
+
+
+def block_sizes(product: Node) -> tuple[int, int, int]:
+    """The rows and columns of a block of weights, and the columns of one of x."""
+    format, x_format = product.product.format, product.product.x_format
+    length = int(product.inputs[0].shape[1])
+    own, of_x = (one.block_columns if one else None for one in (format, x_format))
+    return format.block_rows if format else 1, own or length, of_x or length
+
+
+def cores_note(product: Node) -> str:
+    """For `mirgen show`: where a quantized x is multiplied, and why."""
+    own = product.product
+    if own.x_format is None:
+        return ""
+    if why := byte_obstacle(own.x_format, own.format, describe([product]).packed):
+        return f"; x is decoded to bf16 first, since {why}"
+    return f"; on the {product.activation} tensor cores" + (
+        ", which sm_80 lacks, so there it widens the codes to f16" * (product.activation is e4m3)
     )

@@ -14,7 +14,15 @@ from mirgen.compiler.cuda.library import helper_names
 from mirgen.compiler.cuda.rendering import entry_of, render_cuda
 from mirgen.compiler.fusion import Job, jobs_of, products_in, reduced_spans, same_rows
 from mirgen.compiler.products.choosing import choose_products
-from mirgen.compiler.products.decoders import byte_type, describe, gain, stages_scales, unit_type
+from mirgen.compiler.products.decoders import (
+    block_sizes,
+    byte_type,
+    cores_note,
+    describe,
+    gain,
+    stages_scales,
+    unit_type,
+)
 from mirgen.compiler.products.family import Rule
 from mirgen.compiler.products.fingerprint import fingerprint
 from mirgen.compiler.products.problem import Pass, Problem
@@ -26,8 +34,6 @@ from mirgen.ir.graph import Node, Program, RowLaunch, reachable
 from mirgen.ir.layouts import PACKED
 from mirgen.ir.ops import Op
 from mirgen.ir.packing import PANEL
-from mirgen.ir.pairings import byte_obstacle
-from mirgen.ir.types import e4m3
 from mirgen.plan.kernels import Field, Kernel
 
 # What a block knows of its first tile while the kernel before is still running.
@@ -88,7 +94,7 @@ def _write(
             attrs.evolve(
                 written[rule.tiling],
                 limit=rule.limit,
-                reason=rule.reason + _cores(jobs[0].products[0]),
+                reason=rule.reason + cores_note(jobs[0].products[0]),
                 needs=rule.tiling.capability,
                 replaced_on=rule.replaced_on,
             )
@@ -122,31 +128,13 @@ def _first_tile(launch: RowLaunch, previous: RowLaunch | None) -> _FirstTile:
 def _passes(job: Job) -> Iterator[Sequence[Node]]:
     """Products that share x and a weight format go through K together."""
     first, last = job.products[0], job.products[-1]
-    readings = {(describe([one]), unit_type(one, 0, False), _blocks(one)) for one in (first, last)}
+    readings = {
+        (describe([one]), unit_type(one, 0, False), block_sizes(one)) for one in (first, last)
+    }
     if same_rows(first, last) and len(readings) == 1:
         yield job.products
     else:
         yield from ([product] for product in job.products)
-
-
-def _blocks(product: Node) -> tuple[int, int, int]:
-    """The rows and columns of a block of weights, and the columns of one of x."""
-    format, x_format = product.product.format, product.product.x_format
-    length = int(product.inputs[0].shape[1])
-    own, of_x = (one.block_columns if one else None for one in (format, x_format))
-    return format.block_rows if format else 1, own or length, of_x or length
-
-
-def _cores(product: Node) -> str:
-    """For `mirgen show`: where a quantized x is multiplied, and why."""
-    own = product.product
-    if own.x_format is None:
-        return ""
-    if why := byte_obstacle(own.x_format, own.format, describe([product]).packed):
-        return f"; x is decoded to bf16 first, since {why}"
-    return f"; on the {product.activation} tensor cores" + (
-        ", which sm_80 lacks, so there it widens the codes to f16" * (product.activation is e4m3)
-    )
 
 
 class _Writer:
@@ -265,7 +253,7 @@ class _Writer:
         first = products[0]
         own, operands = describe(products), first.product.named(first.inputs)
         x, x_scales = operands["x"], operands.get("x_scales")
-        block_rows, block_columns, x_block = _blocks(first)
+        block_rows, block_columns, x_block = block_sizes(first)
         by_map = self._tiling.uses_maps and not own.gathers
         tile_rows = self._tiling.tile_rows(self._problem)
         weights = [self._weights(product, own) for product in products]
