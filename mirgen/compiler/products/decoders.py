@@ -40,6 +40,7 @@ def describe(products: Sequence[Node]) -> Pass:
         x_bits=first.activation.bits,
         has_x_scales="x_scales" in first.product.operands,
         rows_per_scale=_rows_per_scale(first),
+        has_tiny_blocks=bool(format and (format.block_columns or 0) % 16),
     )
 
 

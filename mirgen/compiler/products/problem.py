@@ -27,6 +27,8 @@ class Pass:
     has_x_scales: bool = False
     # Aligned runs of so many rows of weights are known to have the same scales.
     rows_per_scale: int = 1
+    # Whether scales change within 16 columns, so that each pair of weights reads its own.
+    has_tiny_blocks: bool = False
 
     @property
     def unit(self) -> int:

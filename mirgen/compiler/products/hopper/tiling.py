@@ -129,7 +129,8 @@ class HopperTiling(Tiling):
         instruction cache together, which rules out some.
         """
         tokens = self.tokens
-        if problem.groups is None or tokens > 96 or self.teams > 2:
+        is_long = any(one.has_tiny_blocks for one in problem.passes)
+        if problem.groups is None or tokens > 96 or self.teams > 2 or is_long:
             return (tokens,)
         step = 8 if tokens <= 32 else 16 if tokens <= 64 else 32
         widths = (*range(max(step, 16), tokens, step), tokens)
