@@ -24,6 +24,9 @@ from mirgen.runtime.placement import Bindings
 class Stored(Protocol):
     """A variant's kernels in a generated package."""
 
+    @property
+    def decodes_rows(self) -> bool: ...
+
     def require_written_for(self, program: Program) -> None: ...
 
     def plan(self, program: Program) -> Plan: ...
@@ -48,8 +51,9 @@ class Variant:
 
     @cached_property
     def program(self) -> Program:
+        decodes_rows = self._stored is not None and self._stored.decodes_rows
         with watching(self.declaration, self.settings):
-            program = trace(self.declaration, self.settings)
+            program = trace(self.declaration, self.settings, decodes_rows)
         if self._stored is not None:
             self._stored.require_written_for(program)
         return program

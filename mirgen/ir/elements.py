@@ -18,7 +18,8 @@ def _as_floats(values: Iterable[float]) -> tuple[float, ...]:
     is_number = [isinstance(one, int | float | np.integer | np.floating) for one in given.flat]
     if given.shape != (16,) or not all(is_number):
         raise mistake(f"a Table takes 16 numbers, one for each 4-bit code, not {values!r}")
-    if not (all(abs(given) <= _TABLE_RANGE[1]) and max(abs(given)) >= _TABLE_RANGE[0]):
+    sizes = [abs(one) for one in given]
+    if not (all(one <= _TABLE_RANGE[1] for one in sizes) and max(sizes) >= _TABLE_RANGE[0]):
         raise mistake(
             "a Table's values must be finite, and their largest magnitude from 2^-8 to 2^12; "
             "scale them, since each block's own scale makes up for it"

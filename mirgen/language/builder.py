@@ -41,7 +41,9 @@ active: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, decodes_rows: bool) -> None:
+        # Whether every product decodes a quantized x, as the kernels of older packages do.
+        self.decodes_rows = decodes_rows
         self.nodes: list[Node] = []
         self.buffers: list[Buffer] = []
         self.launches: list[RowLaunch | TemplateLaunch] = []

@@ -52,6 +52,7 @@ def matmul(x: Value, weight: Value, groups: Groups | None = None) -> Value:
     x_parts = _with_row_scales(x._parts, groups) if isinstance(x, Quantized | PickedRows) else None
     x_format, is_packed = x_parts.format if x_parts else None, bool(parts and parts.arrangement)
     takes_codes = x_format is not None and not byte_obstacle(x_format, format, is_packed)
+    takes_codes &= not builder.current().decodes_rows
     rows, row_factor = _rows(x, x_parts, takes_codes)
     stored, column_factor = _weights(weight, rows["x"], groups, takes_codes)
     operands = {"x": rows["x"], **stored, **rows}

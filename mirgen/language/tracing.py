@@ -35,8 +35,8 @@ class Results(dict[str, Value]):
         return self[key]
 
 
-def trace(declaration: Declaration, settings: Settings) -> Program:
-    first = Builder()
+def trace(declaration: Declaration, settings: Settings, decodes_rows: bool = False) -> Program:
+    first = Builder(decodes_rows)
     program = copy_context().run(_trace, declaration, settings, first)
     if not first.unsized_groups:
         return program
@@ -44,7 +44,7 @@ def trace(declaration: Declaration, settings: Settings) -> Program:
     for number, error in first.unsized_groups.items():
         if number not in first.group_sizes:
             raise error
-    second = Builder()
+    second = Builder(decodes_rows)
     second.group_sizes = first.group_sizes
     return copy_context().run(_trace, declaration, settings, second)
 

@@ -20,6 +20,11 @@ class StoredVariant:
     def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
         self._folder, self._entry = folder, entry
 
+    @property
+    def decodes_rows(self) -> bool:
+        """Kernels without a digest round a quantized x to bf16, and their reference must too."""
+        return "meaning" not in self._entry
+
     def plan(self, program: Program) -> Plan:
         # The spec says what a call must meet, even if a bound has changed since.
         plan = plan_from_data(self._entry["plan"], signature_of(program))

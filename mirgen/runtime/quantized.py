@@ -187,11 +187,18 @@ class QuantizedTensor(Generic[ArrayT]):
         shared, first = self.format.block_rows, int(self._parts[1].ndim > 2)
         if shared == 1:
             return rows
+        sizes = self.shape[first:-1]
+        picked = [range(size)[one] for one, size in zip(rows[first:], sizes, strict=True)]
+        kept = [len(one) for one in picked if isinstance(one, range)]
         blocks = None
-        if len(rows) == first + 1 and isinstance(rows[-1], slice):
-            blocks = whole_blocks(rows[-1], self.shape[-2], shared)
-            if self.format.block == "matrix":
-                blocks = slice(min(len(range(self.shape[-2])[rows[-1]]), 1))
+        if picked == [*map(range, sizes)]:
+            blocks = slice(None)
+        elif self.format.block == "matrix":
+            # One row from each matrix of a bank would need a scale for each row.
+            if kept or not (first and isinstance(rows[0], slice)):
+                blocks = slice(min(math.prod(kept), 1))
+        elif len(picked) == 1:
+            blocks = whole_blocks(rows[-1], sizes[0], shared)
         if blocks is None:
             raise MirgenError(f"the rows of {self} slice only into whole blocks of a matrix")
         return [*rows[:first], blocks]

@@ -79,6 +79,17 @@ def test_slices_of_whole_blocks(key):
     assert np.array_equal(values_of(bank[key]), values_of(bank)[key])
 
 
+@pytest.mark.parametrize("shape", [(64,), (6, 64), (3, 6, 64)], ids=str)
+@pytest.mark.parametrize("format", [mg.fp8_tensor, ZEROS], ids=str)
+def test_rows_that_share_scales_slice_whatever_their_axes(format, shape):
+    q = ops.quantize(normal(*shape), format)
+    keys = [np.s_[:], np.s_[...], np.s_[..., 32:] if format is ZEROS else np.s_[..., :]]
+    if format is mg.fp8_tensor and len(shape) > 1:
+        keys += [np.s_[1], np.s_[1::2], np.s_[..., 2, :], np.s_[:0]]
+    for key in keys:
+        assert np.array_equal(ops.dequantize(q[key]), ops.dequantize(q)[key])
+
+
 @pytest.mark.parametrize(
     "key", [np.s_[:, 8:], np.s_[:, ::2], np.s_[0, 3], np.s_[..., :40]], ids=str
 )

@@ -38,6 +38,12 @@ import own_settings as settings
 def project(x, w):
     return mg.matmul(x, w)
 """
+FP8_ROWS = """
+@mg.operator(x=mg.Tensor(mg.fp8_row, rows, 128), w=mg.Tensor(mg.mxfp4, 64, 128),
+             variants=[{"w": mg.mxfp4}])
+def project(x, w):
+    return mg.matmul(x, w)
+"""
 X = np.full((2, 8), 8, np.float32)
 AGAIN = "no longer means what the kernels .* generate the package again"
 
@@ -111,6 +117,18 @@ def test_a_packed_weight_does_not_get_the_kernel_of_a_stored_one(package_of, set
     settings.WEIGHT = mg.nvfp4.packed
     with pytest.raises(mg.MirgenError, match=AGAIN):
         import_package(folder).project(x, mg.pack(weight))
+
+
+@pytest.mark.parametrize("package_of", ["as released"], indirect=True)
+def test_an_older_product_of_fp8_rows_keeps_its_rounding(package_of, mirgen, monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr("mirgen.language.products.byte_obstacle", lambda *_: "none existed")
+        folder = package_of(FP8_ROWS)
+    assert "1 of 1 variants agree" in mirgen(f"check {folder}")
+    third = np.full((1, 1), 1 / 3, np.float32)
+    x = mg.QuantizedTensor(mg.fp8_row, np.ones((1, 128), mg.e4m3.numpy), third)
+    weight = mg.ops.quantize(np.ones((64, 128), mg.bf16.numpy), mg.mxfp4)
+    assert import_package(folder).project(x, weight)[0, 0] == 128 * third.astype(mg.bf16.numpy)
 
 
 def test_comments_and_layout_change_nothing(package_of, backend):
