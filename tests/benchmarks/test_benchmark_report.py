@@ -125,10 +125,11 @@ def test_a_run_that_an_earlier_release_saved_gives_the_same_report(saved):
     assert benchmarks("--from", saved).stdout == expected
 
 
-def test_the_manual_shows_the_run_that_is_saved_beside_it():
-    report = benchmarks("--from", ROOT / "docs/performance.json").stdout
+@pytest.mark.parametrize("page", ["performance", "performance-formats"])
+def test_the_manual_shows_the_run_that_is_saved_beside_it(page):
+    report = benchmarks("--from", ROOT / f"docs/{page}.json").stdout
     tables = report[report.index("\n### ") :]
-    assert tables in (ROOT / "docs/performance.md").read_text("utf-8")
+    assert tables in (ROOT / f"docs/{page}.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"card": "", "versions": {}, "rows": []}'])
