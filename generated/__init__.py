@@ -23,6 +23,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "dequantize",
     "embedding",
+    "extended_moe",
     "gated_quantize",
     "gated_rms_norm_fp8",
     "grouped_matmul",
@@ -38,7 +39,6 @@ __all__ = [
     "qk_norm_rope_cache",
     "quantize",
     "quantize_grouped",
-    "quantized_moe",
     "rms_inverse",
     "rms_norm_nvfp4",
     "route",
@@ -87,6 +87,76 @@ def moe_dispatch(
         first_expert: i32, at least 0, at most 1073741824.
     """
     return _launch_moe_dispatch((ids, experts, first_expert), out, stream, workspace)
+
+
+def extended_moe(
+    x: Array,
+    ids: Array,
+    routing: Array,
+    gate: Array | mg.QuantizedTensor[Array],
+    up: Array | mg.QuantizedTensor[Array],
+    down: Array | mg.QuantizedTensor[Array],
+    gate_bias: Array | None = None,
+    up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    *,
+    activation: Any | None = None,
+    first_expert: int = 0,
+    out_dtype: mg.DType | None = None,
+    input_format: mg.Format | None = None,
+    routing_on_input: bool = False,
+    expert_step: int = 1,
+    columns: Array | None = None,
+    up_columns: Array | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """`moe`, with the keyword options of `layers.MoE`.
+
+    Args:
+        x: [tokens, hidden] of bf16 or f16.
+        ids: [tokens, top_k] of i32, u32 or i64.
+        routing: [tokens, top_k] of f32, bf16 or f16.
+        gate: [experts, intermediate, hidden] of bf16, f16 or a format.
+        up: [experts, intermediate, hidden] of bf16, f16 or a format.
+        down: [experts, hidden, intermediate] of bf16, f16 or a format.
+        gate_bias: [experts, intermediate] of bf16, f16 or f32; or None.
+        up_bias: [experts, intermediate] of bf16, f16 or f32; or None.
+        down_bias: [experts, hidden] of bf16, f16 or f32; or None.
+        activation: None; compiled in.
+        first_expert: i32, at least 0, at most 1073741824.
+        out_dtype: None, bf16, f16 or f32; compiled in.
+        input_format: None or a format; compiled in.
+        routing_on_input: False or True; compiled in.
+        expert_step: 1; compiled in.
+        columns: [experts, hidden] of i32, u32 or i64; or None.
+        up_columns: [experts, hidden] of i32, u32 or i64; or None.
+    """
+    return _launch_extended_moe(
+        (
+            x,
+            ids,
+            routing,
+            gate,
+            up,
+            down,
+            gate_bias,
+            up_bias,
+            down_bias,
+            activation,
+            first_expert,
+            out_dtype,
+            input_format,
+            routing_on_input,
+            expert_step,
+            columns,
+            up_columns,
+        ),
+        out,
+        stream,
+        workspace,
+    )
 
 
 def add_rms_norm_quantize(
@@ -481,64 +551,6 @@ def moe(
     )
 
 
-def quantized_moe(
-    x: Array,
-    ids: Array,
-    routing: Array,
-    gate: Array | mg.QuantizedTensor[Array],
-    up: Array | mg.QuantizedTensor[Array],
-    down: Array | mg.QuantizedTensor[Array],
-    gate_bias: Array | None = None,
-    up_bias: Array | None = None,
-    down_bias: Array | None = None,
-    *,
-    input_format: mg.Format,
-    activation: Any | None = None,
-    first_expert: int = 0,
-    out_dtype: mg.DType | None = None,
-    out: Array | None = None,
-    stream: Any = None,
-    workspace: Any = None,
-) -> Array:
-    """`moe`, with the rows of each product first quantized to `input_format`.
-
-    Args:
-        x: [tokens, hidden] of bf16 or f16.
-        ids: [tokens, top_k] of i32, u32 or i64.
-        routing: [tokens, top_k] of f32, bf16 or f16.
-        gate: [experts, intermediate, hidden] of bf16, f16 or a format.
-        up: [experts, intermediate, hidden] of bf16, f16 or a format.
-        down: [experts, hidden, intermediate] of bf16, f16 or a format.
-        gate_bias: [experts, intermediate] of bf16, f16 or f32; or None.
-        up_bias: [experts, intermediate] of bf16, f16 or f32; or None.
-        down_bias: [experts, hidden] of bf16, f16 or f32; or None.
-        input_format: a format; compiled in.
-        activation: None; compiled in.
-        first_expert: i32, at least 0, at most 1073741824.
-        out_dtype: None, bf16, f16 or f32; compiled in.
-    """
-    return _launch_quantized_moe(
-        (
-            x,
-            ids,
-            routing,
-            gate,
-            up,
-            down,
-            gate_bias,
-            up_bias,
-            down_bias,
-            input_format,
-            activation,
-            first_expert,
-            out_dtype,
-        ),
-        out,
-        stream,
-        workspace,
-    )
-
-
 def rms_inverse(
     x: Array,
     eps: float = 1e-06,
@@ -642,11 +654,14 @@ def scaled_linear(
     bias: Array | None = None,
     *,
     input_format: mg.Format | None = None,
+    columns: Array | None = None,
     out: Array | None = None,
     stream: Any = None,
     workspace: Any = None,
 ) -> Array:
-    """`linear` with a factor for each column, and with x first quantized to `input_format`.
+    """`linear` with a factor for each column of the result.
+
+    x first becomes `x[:, columns]`, and is then quantized to `input_format`.
 
     Args:
         x: [tokens, in_features] of bf16, f16 or a format.
@@ -654,8 +669,14 @@ def scaled_linear(
         scales: [out_features] of f32; or None.
         bias: [out_features] of bf16, f16 or f32; or None.
         input_format: None or a format; compiled in.
+        columns: [in_features] of i32, u32 or i64; or None.
     """
-    return _launch_scaled_linear((x, weight, scales, bias, input_format), out, stream, workspace)
+    return _launch_scaled_linear(
+        (x, weight, scales, bias, input_format, columns),
+        out,
+        stream,
+        workspace,
+    )
 
 
 def grouped_matmul(
@@ -883,6 +904,7 @@ def route(
 
 
 _launch_moe_dispatch = _package.launcher("moe_dispatch", MoeDispatchResult, function=moe_dispatch)
+_launch_extended_moe = _package.launcher("extended_moe", function=extended_moe)
 _launch_add_rms_norm_quantize = _package.launcher(
     "add_rms_norm_quantize",
     function=add_rms_norm_quantize,
@@ -901,7 +923,6 @@ _launch_moe_gated = _package.launcher("moe_gated", function=moe_gated)
 _launch_moe_project = _package.launcher("moe_project", function=moe_project)
 _launch_moe_combine = _package.launcher("moe_combine", function=moe_combine)
 _launch_moe = _package.launcher("moe", function=moe)
-_launch_quantized_moe = _package.launcher("quantized_moe", function=quantized_moe)
 _launch_rms_inverse = _package.launcher("rms_inverse", function=rms_inverse)
 _launch_rms_norm_nvfp4 = _package.launcher("rms_norm_nvfp4", function=rms_norm_nvfp4)
 _launch_pack_nibbles = _package.launcher("pack_nibbles", function=pack_nibbles)

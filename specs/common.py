@@ -19,4 +19,5 @@ FORMATS = (
     mg.int8_row,
 )
 any_format = mg.Choice(*FORMATS, accepts=mg.Format)
+optional_format = mg.Choice(None, *FORMATS, accepts=mg.Format)
 any_layout = mg.Choice("linear", "tiled", "column")

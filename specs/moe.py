@@ -6,16 +6,15 @@ from typing import Any
 import mirgen as mg
 
 from .common import activation as activation_type
-from .common import any_format, any_ids, hidden, tokens
+from .common import any_ids, hidden, tokens
 from .dispatch import expert_ids, experts, first_id, moe_dispatch, top_k
 from .products import biases, operand
-from .quantization import fastest_layout, quantize_rows
 
 Activation = Callable[[mg.Value, mg.Value], mg.Value]
 
 intermediate = mg.Dim("intermediate", static=True)
 
-_GATE_AND_UP: dict[str, Any] = {
+GATE_AND_UP: dict[str, Any] = {
     "x": mg.Tensor(activation_type, tokens, hidden),
     "gate": operand(experts, intermediate, hidden),
     "up": operand(experts, intermediate, hidden),
@@ -23,17 +22,17 @@ _GATE_AND_UP: dict[str, Any] = {
     "up_bias": biases(experts, intermediate),
     "activation": mg.Choice(None, accepts=Callable),  # type: ignore[arg-type]
 }
-_DOWN: dict[str, Any] = {
+DOWN: dict[str, Any] = {
     "down": operand(experts, hidden, intermediate),
     "down_bias": biases(experts, hidden),
 }
-_DISPATCHED: dict[str, Any] = {
+DISPATCHED: dict[str, Any] = {
     "counts": mg.Tensor(any_ids, experts),
     "offsets": mg.Tensor(any_ids, experts),
     "assignments": mg.Tensor(any_ids, tokens * top_k),
     "top_k": top_k,
 }
-_ROUTED: dict[str, Any] = {
+ROUTED: dict[str, Any] = {
     "ids": expert_ids,
     "routing": mg.Tensor(mg.Choice(mg.f32, mg.bf16, mg.f16), tokens, top_k),
     "first_expert": first_id,
@@ -42,25 +41,29 @@ _ROUTED: dict[str, Any] = {
 _gated_rows = mg.Tensor(activation_type, tokens * top_k, intermediate)
 
 
-def _expert_product(
+def expert_product(
     rows: mg.Value, bank: mg.Value, bias: mg.Value | None, groups: mg.Groups,
-    dtype: mg.DType | None = None,
+    dtype: mg.DType | None = None, factor: mg.Value | None = None,
 ) -> mg.Value:  # fmt: skip
     y = mg.matmul(rows, bank, groups)
+    y = y if factor is None else y * factor
     return (y if bias is None else y + bias[groups.index]).to(dtype or rows.dtype)
 
 
 def _gated(
     rows: mg.Value, gate: mg.Value, up: mg.Value, gate_bias: mg.Value | None,
     up_bias: mg.Value | None, activation: Activation | None, groups: mg.Groups,
-    dtype: mg.DType | None = None,
 ) -> mg.Value:  # fmt: skip
-    g = _expert_product(rows, gate, gate_bias, groups, dtype)
-    u = _expert_product(rows, up, up_bias, groups, dtype)
+    g = expert_product(rows, gate, gate_bias, groups)
+    u = expert_product(rows, up, up_bias, groups)
+    return activated(g, u, activation)
+
+
+def activated(g: mg.Value, u: mg.Value, activation: Activation | None) -> mg.Value:
     return (mg.silu(g) * u if activation is None else activation(g, u)).to(g.dtype)
 
 
-@mg.operator(**_GATE_AND_UP, **_DISPATCHED)
+@mg.operator(**GATE_AND_UP, **DISPATCHED)
 def moe_gated(
     x: mg.Value, gate: mg.Value, up: mg.Value, counts: mg.Value, offsets: mg.Value,
     assignments: mg.Value, gate_bias: mg.Value | None = None, up_bias: mg.Value | None = None,
@@ -74,20 +77,20 @@ def moe_gated(
     return _gated(x[assignments // top_k], gate, up, gate_bias, up_bias, activation, groups)
 
 
-@mg.operator(h=_gated_rows, **_DOWN, **_DISPATCHED)
+@mg.operator(h=_gated_rows, **DOWN, **DISPATCHED)
 def moe_project(
     h: mg.Value, down: mg.Value, counts: mg.Value, offsets: mg.Value, assignments: mg.Value,
     down_bias: mg.Value | None = None, *, top_k: int,
 ) -> mg.Value:  # fmt: skip
     """Each row of h times its expert's down matrix, back in [tokens, top_k, hidden] order."""
-    p = _expert_product(h, down, down_bias, mg.Groups(counts, offsets))
+    p = expert_product(h, down, down_bias, mg.Groups(counts, offsets))
     return mg.scatter(p, at=assignments, shape=(tokens, top_k))
 
 
 @mg.operator(
     p=mg.Tensor(activation_type, tokens, top_k, hidden),
     experts=experts,
-    **_ROUTED,
+    **ROUTED,
     # At a few tokens its time is latency, so a thread should have few loads, all in flight at once.
     schedule=mg.Schedule(threads_per_row=256, rows_per_block=1),
     variants=[{"top_k": 8, "hidden": 2048}],
@@ -112,7 +115,7 @@ def moe_combine(
 # The layer's own two products leave the rows of dropped ids unwritten, which saves two memsets.
 
 
-@mg.operator(**_GATE_AND_UP, **_DISPATCHED)
+@mg.operator(**GATE_AND_UP, **DISPATCHED)
 def _gate_live_rows(
     x: mg.Value, gate: mg.Value, up: mg.Value, gate_bias: mg.Value | None,
     up_bias: mg.Value | None, activation: Activation | None,
@@ -123,20 +126,20 @@ def _gate_live_rows(
     return _gated(x[assignments // top_k], gate, up, gate_bias, up_bias, activation, groups)
 
 
-@mg.operator(h=_gated_rows, **_DOWN, **_DISPATCHED)
+@mg.operator(h=_gated_rows, **DOWN, **DISPATCHED)
 def _project_live_rows(
     h: mg.Value, down: mg.Value, down_bias: mg.Value | None,
     counts: mg.Value, offsets: mg.Value, assignments: mg.Value, top_k: int,
 ) -> mg.Value:  # fmt: skip
     """Each row of h times its expert's down matrix, back in [tokens, top_k, hidden] order."""
-    p = _expert_product(h, down, down_bias, mg.Groups(counts, offsets, zero_rest=False))
+    p = expert_product(h, down, down_bias, mg.Groups(counts, offsets, zero_rest=False))
     return mg.scatter(p, at=assignments, shape=(tokens, top_k))
 
 
 @mg.pipeline(
-    **_GATE_AND_UP,
-    **_DOWN,
-    **_ROUTED,
+    **GATE_AND_UP,
+    **DOWN,
+    **ROUTED,
     variants=[
         {"hidden": 2048, "intermediate": 768, "top_k": 8}
         | dict.fromkeys(("gate", "up", "down"), mg.nvfp4.packed)
@@ -153,72 +156,6 @@ def moe(
     dispatched = order.counts, order.offsets, order.assignments, top_k
     h = _gate_live_rows(x, gate, up, gate_bias, up_bias, activation, *dispatched)
     p = _project_live_rows(h, down, down_bias, *dispatched)
-    y: mg.Value = moe_combine(
-        p, ids, routing, experts, first_expert=first_expert, out_dtype=out_dtype
-    )
-    return y
-
-
-def _is_fused(format: mg.Format, width: int) -> bool:
-    """Whether the gated product quantizes its result, which it can if a tile holds whole blocks."""
-    block = format.block_columns or width
-    is_local = format.block_rows == 1 and not format.global_scale
-    return is_local and block in (8, 16, 32, 64, 128) and width % block == 0
-
-
-_QUANTIZED_ROWS: dict[str, Any] = _GATE_AND_UP | {"x": operand(tokens, hidden)}
-
-
-@mg.operator(**_QUANTIZED_ROWS, **_DISPATCHED, dtype=activation_type, format=any_format)
-def _gate_quantized_rows(
-    x: mg.Value, gate: mg.Value, up: mg.Value, gate_bias: mg.Value | None,
-    up_bias: mg.Value | None, activation: Activation | None, dtype: mg.DType, format: mg.Format,
-    counts: mg.Value, offsets: mg.Value, assignments: mg.Value, top_k: int,
-) -> mg.Value:  # fmt: skip
-    """The activation of each assignment's gate and up products, in dispatch order."""
-    # A scale that several rows share must not see rows that nothing wrote.
-    groups = mg.Groups(counts, offsets, zero_rest=format.block_rows > 1 or format.global_scale)
-    h = _gated(x[assignments // top_k], gate, up, gate_bias, up_bias, activation, groups, dtype)
-    is_fused = _is_fused(format, h.shape[-1])
-    return mg.quantize(h, format, layout=fastest_layout(format)) if is_fused else h
-
-
-@mg.operator(h=operand(tokens * top_k, intermediate), dtype=activation_type, **_DOWN, **_DISPATCHED)
-def _project_quantized_rows(
-    h: mg.Value, down: mg.Value, down_bias: mg.Value | None, dtype: mg.DType,
-    counts: mg.Value, offsets: mg.Value, assignments: mg.Value, top_k: int,
-) -> mg.Value:  # fmt: skip
-    """Each row of h times its expert's down matrix, back in [tokens, top_k, hidden] order."""
-    p = _expert_product(h, down, down_bias, mg.Groups(counts, offsets, zero_rest=False), dtype)
-    return mg.scatter(p, at=assignments, shape=(tokens, top_k))
-
-
-@mg.pipeline(
-    **_GATE_AND_UP,
-    **_DOWN,
-    **_ROUTED,
-    input_format=any_format,
-    variants=[
-        {"hidden": 2048, "intermediate": 768, "top_k": 8, "input_format": mg.fp8_group128}
-        | dict.fromkeys(("gate", "up", "down"), mg.fp8_block128)
-    ],
-)
-def quantized_moe(
-    x: mg.Value, ids: mg.Value, routing: mg.Value, gate: mg.Value, up: mg.Value, down: mg.Value,
-    gate_bias: mg.Value | None = None, up_bias: mg.Value | None = None,
-    down_bias: mg.Value | None = None, *, input_format: mg.Format,
-    activation: Activation | None = None, first_expert: mg.Value | int = 0,
-    out_dtype: mg.DType | None = None,
-) -> mg.Value:  # fmt: skip
-    """`moe`, with the rows of each product first quantized to `input_format`."""
-    rows = quantize_rows(x, input_format)
-    order = moe_dispatch(ids, experts, first_expert=first_expert)
-    dispatched = order.counts, order.offsets, order.assignments, top_k
-    h = _gate_quantized_rows(
-        rows, gate, up, gate_bias, up_bias, activation, x.dtype, input_format, *dispatched
-    )
-    h = quantize_rows(h, input_format) if h.dtype is x.dtype else h
-    p = _project_quantized_rows(h, down, down_bias, x.dtype, *dispatched)
     y: mg.Value = moe_combine(
         p, ids, routing, experts, first_expert=first_expert, out_dtype=out_dtype
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 import mirgen as mg
 
-from .common import FORMATS, activation, any_ids, tokens
+from .common import FORMATS, activation, any_ids, optional_format, tokens
 from .quantization import quantize_rows
 
 in_features = mg.Dim("in_features", static=True)
@@ -19,8 +19,9 @@ optional_per_group = mg.Tensor(any_ids, group_count, optional=True)
 per_matrix = mg.Tensor(mg.f32, matrices, optional=True)
 
 
-def operand(*dims: Any) -> mg.Tensor:
-    return mg.Tensor(mg.Choice(mg.bf16, mg.f16, *FORMATS, accepts=mg.Format), *dims)
+def operand(*dims: Any, optional: bool = False) -> mg.Tensor:
+    types = mg.Choice(mg.bf16, mg.f16, *FORMATS, accepts=mg.Format)
+    return mg.Tensor(types, *dims, optional=optional)
 
 
 def biases(*dims: Any) -> mg.Tensor:
@@ -60,9 +61,16 @@ def _scale_columns(
     return (y if bias is None else y + bias).to(dtype)
 
 
+@mg.operator(x=mg.Tensor(activation, tokens, in_features), columns=mg.Tensor(any_ids, in_features))
+def _take_columns(x: mg.Value, columns: mg.Value) -> mg.Value:
+    """x with its columns in another order."""
+    return x[:, columns]
+
+
 @mg.pipeline(
     x=operand(tokens, in_features),
-    input_format=mg.Choice(None, *FORMATS, accepts=mg.Format),
+    input_format=optional_format,
+    columns=mg.Tensor(any_ids, in_features, optional=True),
     variants=[
         {"in_features": 4096, "out_features": 4096, "scales": None}
         | {"weight": mg.fp8_block128, "input_format": mg.fp8_group128}
@@ -71,10 +79,14 @@ def _scale_columns(
 )
 def scaled_linear(
     x: mg.Value, weight: mg.Value, scales: mg.Value | None = None, bias: mg.Value | None = None,
-    *, input_format: mg.Format | None = None,
+    *, input_format: mg.Format | None = None, columns: mg.Value | None = None,
 ) -> mg.Value:  # fmt: skip
-    """`linear` with a factor for each column, and with x first quantized to `input_format`."""
-    rows = x if input_format is None else quantize_rows(x, input_format)
+    """`linear` with a factor for each column of the result.
+
+    x first becomes `x[:, columns]`, and is then quantized to `input_format`.
+    """
+    rows = x if columns is None else _take_columns(x, columns)
+    rows = rows if input_format is None else quantize_rows(rows, input_format)
     y: mg.Value = _scale_columns(rows, weight, scales, bias, _result_type(x))
     return y
 

@@ -29,7 +29,6 @@ from mirgen.ir.formats import Format
 from mirgen.ir.layouts import GROUPED, LINEAR, PACKED
 from mirgen.ir.parameters import Scalar, Tensor
 from mirgen.ir.types import DType, e4m3, f32
-from mirgen.layers.packing import pack
 from mirgen.runtime.quantized import QuantizedTensor
 
 # The size of a run-time dim that neither counts rows nor has to hold them.
@@ -218,6 +217,9 @@ def _as_declared(
     if arrangement is not PACKED:
         return q
     with packer.selected():
+        # It loads the stock package, which `generate` must be able to do without.
+        from mirgen.layers.packing import pack
+
         packed = pack(uploaded(q, packer))
     arrays = (None if one is None else packer.download(one) for one in packed._parts[:-1])
     return q._packed(*arrays, q.global_scale)

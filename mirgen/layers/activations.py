@@ -1,12 +1,14 @@
-"""Gated activations. Equal ones share their kernels, whose text shows their repr."""
+"""The activations of experts. Equal ones share their kernels, whose text shows their repr."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 import mirgen as mg
 from mirgen.ir.parameters import is_number
+from mirgen.specs.moe import Activation
 
 
 def _finite(value: Any) -> float:
@@ -47,8 +49,38 @@ class GeGLU:
 
 @attrs.frozen
 class SquaredReLU:
-    """`max(up, 0) ** 2`, for experts with no gate. Nothing reads it, so `up` may stand in."""
+    """`max(up, 0) ** 2`, for experts with no gate."""
 
-    def __call__(self, gate: mg.Value, up: mg.Value) -> mg.Value:
+    def __call__(self, up: mg.Value) -> mg.Value:
         positive = mg.maximum(up, 0)
         return positive * positive
+
+
+@attrs.frozen
+class LateClampedSwiGLU:
+    """`min(silu(gate), limit) * clip(up, -limit, limit)`, as in Step 3.5 and Ling."""
+
+    limit: float = attrs.field(converter=_finite)
+
+    def __call__(self, gate: mg.Value, up: mg.Value) -> mg.Value:
+        return mg.clip(mg.silu(gate), None, self.limit) * mg.clip(up, -self.limit, self.limit)
+
+
+@attrs.frozen
+class Ungated:
+    """A function of up alone. Nothing reads the gate, so its product is never computed."""
+
+    function: Callable[[mg.Value], mg.Value]
+
+    def __call__(self, gate: mg.Value, up: mg.Value) -> mg.Value:
+        return self.function(up)
+
+
+PLAIN_SWIGLU = SwiGLU()
+
+
+def for_operators(activation: Callable[..., mg.Value], has_gate: bool) -> Activation | None:
+    """As the stock operators take it. None is their own SwiGLU, which `mirgen warm` compiles."""
+    if not has_gate:
+        return Ungated(activation)
+    return None if activation == PLAIN_SWIGLU else activation

@@ -67,6 +67,14 @@ def check_input_format(format: object, *weights: Facts) -> None:
             )
 
 
+def check_columns(name: str, columns: Any, weight: Facts) -> None:
+    if columns is not None:
+        facts = _facts(name, columns)
+        if facts.type not in ("i32", "u32", "i64"):
+            raise MirgenError(f"{name} is {facts.type}, but must be i32, u32 or i64")
+        check_fit(facts, (*weight.shape[:-2], weight.shape[-1]), weight)
+
+
 def check_bias(name: str, bias: Any, shape: tuple[int, ...], weight: Facts) -> None:
     if bias is not None:
         facts = _facts(name, bias)

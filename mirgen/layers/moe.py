@@ -1,28 +1,38 @@
 """A mixture-of-experts layer."""
 
-from collections.abc import Hashable
+import inspect
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import mirgen as mg
 from mirgen import ops
 from mirgen.ir.parameters import is_int
-from mirgen.layers.activations import SwiGLU
-from mirgen.layers.checks import check_bias, check_fit, check_input_format, check_weight
+from mirgen.layers.activations import PLAIN_SWIGLU, for_operators
+from mirgen.layers.checks import (
+    check_bias,
+    check_columns,
+    check_fit,
+    check_input_format,
+    check_weight,
+)
 from mirgen.layers.packing import pack
 from mirgen.runtime.arrays import library_of
 from mirgen.specs.dispatch import experts, first_id
-from mirgen.specs.moe import Activation
 
-_PLAIN_SWIGLU = SwiGLU()
 _PLAIN_TYPES = {"bf16": mg.bf16, "f16": mg.f16}
+_MAX_STEP = 2**16
 
 
 class MoE:
-    """Experts `first_expert` to `first_expert + E`, with their weights packed once.
+    """E experts, from `first_expert` on and `expert_step` apart, with their weights packed once.
 
     `gate` and `up` are `[E, I, H]` and `down` is `[E, H, I]`, as any view and in any weight format.
-    `activation` is a function of two `mg.Value`s, the gate and up products, and is fused.
+    `activation` is a function of two `mg.Value`s, the gate and up products, and is fused. Where
+    `gate` is None, it is a function of up alone.
+
     With `input_format`, the rows that go into each product are first quantized to that format.
+    With `routing_on_input`, the routing weights multiply x, and not the experts' outputs.
+    With `columns`, expert e takes `x[:, columns[e]]`; `up_columns` gives up an order of its own.
     """
 
     def __init__(
@@ -33,24 +43,34 @@ class MoE:
         gate_bias: Any = None,
         up_bias: Any = None,
         down_bias: Any = None,
-        activation: Activation = _PLAIN_SWIGLU,
+        activation: Callable[..., mg.Value] = PLAIN_SWIGLU,
         first_expert: int = 0,
         *,
         input_format: mg.Format | None = None,
+        routing_on_input: bool = False,
+        expert_step: int = 1,
+        columns: Any = None,
+        up_columns: Any = None,
     ) -> None:
+        biases = gate_bias, up_bias, down_bias
         try:
-            biases = gate_bias, up_bias, down_bias
-            self._x_type = _check_weights(gate, up, down, *biases, input_format)
-            _check_options(activation, first_expert)
+            self._x_type = _check_weights(
+                gate, up, down, *biases, input_format, columns, up_columns
+            )
+            _check_activation(activation, has_gate=gate is not None)
+            _check_options(first_expert, expert_step, routing_on_input)
         except mg.MirgenError as error:
             raise mg.MirgenError(f"MoE: {error}") from None
-        self.gate, self.up, self.down = (pack(one, input_format) for one in (gate, up, down))
-        self.gate_bias, self.up_bias, self.down_bias = (
-            None if bias is None else pack(bias) for bias in biases
+        self.gate, self.up, self.down = (
+            None if one is None else pack(one, input_format) for one in (gate, up, down)
+        )
+        self.gate_bias, self.up_bias, self.down_bias, self.columns, self.up_columns = (
+            None if one is None else pack(one) for one in (*biases, columns, up_columns)
         )
         self.activation = activation
-        self.first_expert = first_expert
+        self.first_expert, self.expert_step = first_expert, int(expert_step)
         self.input_format = input_format
+        self.routing_on_input = routing_on_input
 
     def __call__(
         self,
@@ -63,17 +83,20 @@ class MoE:
         stream: Any = None,
     ) -> Any:
         """Each token's sum of its experts' outputs times `routing`. Other ids add nothing."""
-        # The operators' default is the same function, and is what `mirgen warm` compiles.
-        activation = None if self.activation == _PLAIN_SWIGLU else self.activation
-        if self.input_format is not None:
-            return ops.quantized_moe(
-                x, ids, routing, self.gate, self.up, self.down,
+        gate = self.up if self.gate is None else self.gate
+        activation = for_operators(self.activation, self.gate is not None)
+        has_options = self.input_format or self.routing_on_input or self.expert_step > 1
+        if has_options or self.columns is not None:
+            return ops.extended_moe(
+                x, ids, routing, gate, self.up, self.down,
                 self.gate_bias, self.up_bias, self.down_bias, activation=activation,
-                input_format=self.input_format, first_expert=self.first_expert, out_dtype=out_dtype,
+                first_expert=self.first_expert, out_dtype=out_dtype,
+                input_format=self.input_format, routing_on_input=self.routing_on_input,
+                expert_step=self.expert_step, columns=self.columns, up_columns=self.up_columns,
                 out=out, stream=stream, workspace=workspace,
             )  # fmt: skip
         return ops.moe(
-            x, ids, routing, self.gate, self.up, self.down,
+            x, ids, routing, gate, self.up, self.down,
             self.gate_bias, self.up_bias, self.down_bias, activation=activation,
             first_expert=self.first_expert, out_dtype=out_dtype,
             out=out, stream=stream, workspace=workspace,
@@ -86,14 +109,14 @@ class MoE:
                 raise mg.MirgenError(f"MoE: {name} must be an int from {least} up, not {size!r}")
         return mg.workspace_bytes(
             self,
-            self._repeated_row(max_tokens, self.gate.shape[-1], self._x_type),
+            self._repeated_row(max_tokens, self.up.shape[-1], self._x_type),
             self._repeated_row(max_tokens, top_k, mg.i32),
             self._repeated_row(max_tokens, top_k, mg.f32),
         )
 
     def _repeated_row(self, rows: int, columns: int, dtype: mg.DType) -> Any:
         """A matrix beside the weights that takes the memory of one row."""
-        array = self.gate.data if isinstance(self.gate, mg.QuantizedTensor) else self.gate
+        array = self.up.data if isinstance(self.up, mg.QuantizedTensor) else self.up
         library = library_of(type(array))
         assert library is not None
         device = library.view(array).device
@@ -103,26 +126,29 @@ class MoE:
 
 
 def _check_weights(
-    gate: Any,
-    up: Any,
-    down: Any,
-    gate_bias: Any,
-    up_bias: Any,
-    down_bias: Any,
-    input_format: object,
-) -> mg.DType:
+    gate: Any, up: Any, down: Any, gate_bias: Any, up_bias: Any, down_bias: Any,
+    input_format: object, columns: Any, up_columns: Any,
+) -> mg.DType:  # fmt: skip
     """Returns a type that x may have."""
-    first = check_weight("gate", gate, ("E", "I", "H"))
+    if gate is None and (gate_bias is not None or up_columns is not None):
+        raise mg.MirgenError("experts with no gate take no gate_bias and no up_columns")
+    if columns is None and up_columns is not None:
+        raise mg.MirgenError("up_columns needs columns, which then serves gate alone")
+    first = check_weight(*(("up", up) if gate is None else ("gate", gate)), ("E", "I", "H"))
     second = check_weight("up", up, ("E", "I", "H"))
     third = check_weight("down", down, ("E", "H", "I"))
     count, intermediate, hidden = first.shape
     if experts.max is not None and count > experts.max:
-        raise mg.MirgenError(f"gate has {count} experts, but may have at most {experts.max}")
+        raise mg.MirgenError(
+            f"{first.name} has {count} experts, but may have at most {experts.max}"
+        )
     check_fit(second, first.shape, first)
     check_fit(third, (count, hidden, intermediate), first)
     check_bias("gate_bias", gate_bias, (count, intermediate), first)
     check_bias("up_bias", up_bias, (count, intermediate), second)
     check_bias("down_bias", down_bias, (count, hidden), third)
+    check_columns("columns", columns, first)
+    check_columns("up_columns", up_columns, second)
     check_input_format(input_format, first, second, third)
     plain = [one for one in (first, second, third) if one.type in _PLAIN_TYPES]
     for one in plain:
@@ -133,10 +159,24 @@ def _check_weights(
     return _PLAIN_TYPES[plain[0].type] if plain else mg.bf16
 
 
-def _check_options(activation: object, first_expert: object) -> None:
+def _check_activation(activation: object, has_gate: bool) -> None:
     if not callable(activation) or isinstance(activation, type):
         raise mg.MirgenError(f"activation must be a function such as SwiGLU(), not {activation!r}")
     if not isinstance(activation, Hashable):
         raise mg.MirgenError("activation must be hashable, since it picks the kernels")
+    try:
+        inspect.signature(activation).bind(*range(1 + has_gate))
+    except TypeError:
+        wanted = "two values, gate and up" if has_gate else "one value, since gate is None"
+        raise mg.MirgenError(f"activation must take {wanted}, unlike {activation!r}") from None
+    except ValueError:
+        pass  # A builtin may have no signature, and tracing then judges it.
+
+
+def _check_options(first_expert: object, step: Any, routing_on_input: object) -> None:
     if problem := first_id.problem(first_expert, *first_id.fixed_bounds):
         raise mg.MirgenError(f"first_expert {problem}")
+    if not is_int(step) or not 1 <= step <= _MAX_STEP:
+        raise mg.MirgenError(f"expert_step must be an int from 1 to {_MAX_STEP}, not {step!r}")
+    if not isinstance(routing_on_input, bool):
+        raise mg.MirgenError(f"routing_on_input must be True or False, not {routing_on_input!r}")

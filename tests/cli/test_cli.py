@@ -206,3 +206,8 @@ def test_the_demo_checks_a_call_and_leaves_nothing(tmp_path):
     out = subprocess.check_output([sys.executable, demo], cwd=tmp_path, env=environment, text=True)
     assert re.search(r"on the (CPU|GPU).*\nOK", out)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_commands_start_without_the_stock_package_which_may_be_out_of_date():
+    script = "import sys, mirgen.cli; sys.exit('mirgen.ops' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -10,6 +10,7 @@ import mirgen as mg
 from mirgen import ops
 from mirgen.layers import Linear, MoE
 from mirgen.specs import moe, products
+from mirgen.specs.extended_moe import extended_moe
 
 K = 384
 
@@ -79,7 +80,7 @@ def test_moe(backend, format, input_format, dtype):
     assert_within(backend.get(layer(*backend.put((x, ids, routing)))), exact)
     if format is mg.fp8_block128 and backend.name in ("emulator900", "cupy"):
         arguments = x, ids, routing, *banks
-        for y in each_schedule(backend, moe.quantized_moe, *arguments, input_format=input_format):
+        for y in each_schedule(backend, extended_moe, *arguments, input_format=input_format):
             assert_within(y, exact)
 
 
@@ -101,7 +102,7 @@ def test_any_format_makes_an_moe_layer(seed):
 
 def test_the_gated_product_quantizes_its_own_result():
     x, ids, routing, banks = moe_case(mg.fp8_block128)
-    plan = plan_of(moe.quantized_moe, x, ids, routing, *banks, input_format=mg.fp8_group128)
+    plan = plan_of(extended_moe, x, ids, routing, *banks, input_format=mg.fp8_group128)
     plain = plan_of(moe.moe, x, ids, routing, *banks)
     assert plan.kernels[-1].step == plain.kernels[-1].step + 1
     assert not any(one.dtype is mg.f32 and one.shape[-1] == K for one in plan.temporaries)

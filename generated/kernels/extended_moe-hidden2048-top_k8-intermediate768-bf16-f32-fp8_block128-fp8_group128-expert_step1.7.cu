@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else moe_combine_kernel_unaligned. Strides count elements.
 // Body:   from line 175, after the helpers that it calls.
 
-namespace mirgen::moe_combine_929c50ed {
+namespace mirgen::moe_combine_ad331493 {
 
 #ifdef __CUDACC__
 
@@ -180,9 +180,9 @@ struct Arguments {
   RowStride ids_stride0;
   const float* routing;
   RowStride routing_stride0;
-  const bf16* project_quantized_rows;
-  RowStride project_quantized_rows_stride0;
-  i64 project_quantized_rows_stride1;
+  const bf16* project_any_rows;
+  RowStride project_any_rows_stride0;
+  i64 project_any_rows_stride1;
   bf16* out;
   RowStride out_stride0;
   i64 experts;
@@ -192,70 +192,64 @@ struct Arguments {
 template <bool ALIGNED>
 __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned block) {
   const i64 row = block;
-  const bf16* project_quantized_rows_row =
-      args.project_quantized_rows + args.project_quantized_rows_stride0.offset<ALIGNED>(row);
+  const bf16* project_any_rows_row =
+      args.project_any_rows + args.project_any_rows_stride0.offset<ALIGNED>(row);
   const int thread = threadIdx.x;
   const float* routing_row = args.routing + args.routing_stride0.offset<ALIGNED>(row);
 
   // The first blocks start while the kernel before is still running.
-  if (blockIdx.x < 256) prefetch_to_l2(project_quantized_rows_row + thread * 8);
+  if (blockIdx.x < 256) prefetch_to_l2(project_any_rows_row + thread * 8);
   if (blockIdx.x < 256) prefetch_to_l2(routing_row);
   if (blockIdx.x < 256) {
-    prefetch_to_l2(
-        project_quantized_rows_row + 1 * args.project_quantized_rows_stride1 + thread * 8);
+    prefetch_to_l2(project_any_rows_row + 1 * args.project_any_rows_stride1 + thread * 8);
   }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 1);
   if (blockIdx.x < 256) {
-    prefetch_to_l2(
-        project_quantized_rows_row + 2 * args.project_quantized_rows_stride1 + thread * 8);
+    prefetch_to_l2(project_any_rows_row + 2 * args.project_any_rows_stride1 + thread * 8);
   }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 2);
   if (blockIdx.x < 256) {
-    prefetch_to_l2(
-        project_quantized_rows_row + 3 * args.project_quantized_rows_stride1 + thread * 8);
+    prefetch_to_l2(project_any_rows_row + 3 * args.project_any_rows_stride1 + thread * 8);
   }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 3);
   if (blockIdx.x < 256) {
-    prefetch_to_l2(
-        project_quantized_rows_row + 4 * args.project_quantized_rows_stride1 + thread * 8);
+    prefetch_to_l2(project_any_rows_row + 4 * args.project_any_rows_stride1 + thread * 8);
   }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 4);
   if (blockIdx.x < 256) {
-    prefetch_to_l2(
-        project_quantized_rows_row + 5 * args.project_quantized_rows_stride1 + thread * 8);
+    prefetch_to_l2(project_any_rows_row + 5 * args.project_any_rows_stride1 + thread * 8);
   }
   if (blockIdx.x < 256) prefetch_to_l2(routing_row + 5);
   if (blockIdx.x < 256) {
-    prefetch_to_l2(
-        project_quantized_rows_row + 6 * args.project_quantized_rows_stride1 + thread * 8);
+    prefetch_to_l2(project_any_rows_row + 6 * args.project_any_rows_stride1 + thread * 8);
   }
   wait_for_earlier_kernel();
   const i64 ids = args.ids[args.ids_stride0.offset<ALIGNED>(row)];
-  const Vector<bf16, 8> p = load<8, ALIGNED>(project_quantized_rows_row + thread * 8);
-  const Vector<float, 1> routing = load<1, ALIGNED>(routing_row);
+  const Vector<bf16, 8> p = load<8, ALIGNED>(project_any_rows_row + thread * 8);
+  const Vector<float, 1> weights = load<1, ALIGNED>(routing_row);
   const i64 ids_2 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 1];
-  const Vector<bf16, 8> p_2 = load<8, ALIGNED>(
-      project_quantized_rows_row + 1 * args.project_quantized_rows_stride1 + thread * 8);
-  const Vector<float, 1> routing_2 = load<1, ALIGNED>(routing_row + 1);
+  const Vector<bf16, 8> p_2 =
+      load<8, ALIGNED>(project_any_rows_row + 1 * args.project_any_rows_stride1 + thread * 8);
+  const Vector<float, 1> weights_2 = load<1, ALIGNED>(routing_row + 1);
   const i64 ids_3 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 2];
-  const Vector<bf16, 8> p_3 = load<8, ALIGNED>(
-      project_quantized_rows_row + 2 * args.project_quantized_rows_stride1 + thread * 8);
-  const Vector<float, 1> routing_3 = load<1, ALIGNED>(routing_row + 2);
+  const Vector<bf16, 8> p_3 =
+      load<8, ALIGNED>(project_any_rows_row + 2 * args.project_any_rows_stride1 + thread * 8);
+  const Vector<float, 1> weights_3 = load<1, ALIGNED>(routing_row + 2);
   const i64 ids_4 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 3];
-  const Vector<bf16, 8> p_4 = load<8, ALIGNED>(
-      project_quantized_rows_row + 3 * args.project_quantized_rows_stride1 + thread * 8);
-  const Vector<float, 1> routing_4 = load<1, ALIGNED>(routing_row + 3);
+  const Vector<bf16, 8> p_4 =
+      load<8, ALIGNED>(project_any_rows_row + 3 * args.project_any_rows_stride1 + thread * 8);
+  const Vector<float, 1> weights_4 = load<1, ALIGNED>(routing_row + 3);
   const i64 ids_5 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 4];
-  const Vector<bf16, 8> p_5 = load<8, ALIGNED>(
-      project_quantized_rows_row + 4 * args.project_quantized_rows_stride1 + thread * 8);
-  const Vector<float, 1> routing_5 = load<1, ALIGNED>(routing_row + 4);
+  const Vector<bf16, 8> p_5 =
+      load<8, ALIGNED>(project_any_rows_row + 4 * args.project_any_rows_stride1 + thread * 8);
+  const Vector<float, 1> weights_5 = load<1, ALIGNED>(routing_row + 4);
   const i64 ids_6 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 5];
-  const Vector<bf16, 8> p_6 = load<8, ALIGNED>(
-      project_quantized_rows_row + 5 * args.project_quantized_rows_stride1 + thread * 8);
-  const Vector<float, 1> routing_6 = load<1, ALIGNED>(routing_row + 5);
+  const Vector<bf16, 8> p_6 =
+      load<8, ALIGNED>(project_any_rows_row + 5 * args.project_any_rows_stride1 + thread * 8);
+  const Vector<float, 1> weights_6 = load<1, ALIGNED>(routing_row + 5);
   const i64 ids_7 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 6];
-  const Vector<bf16, 8> p_7 = load<8, ALIGNED>(
-      project_quantized_rows_row + 6 * args.project_quantized_rows_stride1 + thread * 8);
+  const Vector<bf16, 8> p_7 =
+      load<8, ALIGNED>(project_any_rows_row + 6 * args.project_any_rows_stride1 + thread * 8);
   bf16* out_row = args.out + args.out_stride0.offset<ALIGNED>(row);
 
   // local = ids - first_expert
@@ -266,15 +260,15 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
 
   // terms = mg.where(kept[:, :, None], p * routing[:, :, None], 0)
   float terms[8];
-  UNROLL for (int i = 0; i < 8; ++i) terms[i] = kept ? (p[i] * routing[0]) : 0.0f;
+  UNROLL for (int i = 0; i < 8; ++i) terms[i] = kept ? (p[i] * weights[0]) : 0.0f;
   const i64 local_2 = i64(u64(ids_2) - i64(args.first_expert));
   const bool kept_2 = (0LL <= local_2) & (local_2 < args.experts);
   float terms_2[8];
-  UNROLL for (int i = 0; i < 8; ++i) terms_2[i] = kept_2 ? (p_2[i] * routing_2[0]) : 0.0f;
+  UNROLL for (int i = 0; i < 8; ++i) terms_2[i] = kept_2 ? (p_2[i] * weights_2[0]) : 0.0f;
   const i64 local_3 = i64(u64(ids_3) - i64(args.first_expert));
   const bool kept_3 = (0LL <= local_3) & (local_3 < args.experts);
   float terms_3[8];
-  UNROLL for (int i = 0; i < 8; ++i) terms_3[i] = kept_3 ? (p_3[i] * routing_3[0]) : 0.0f;
+  UNROLL for (int i = 0; i < 8; ++i) terms_3[i] = kept_3 ? (p_3[i] * weights_3[0]) : 0.0f;
 
   // total = total + terms[:, slot]
   float terms_total[8];
@@ -282,28 +276,28 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   const i64 local_4 = i64(u64(ids_4) - i64(args.first_expert));
   const bool kept_4 = (0LL <= local_4) & (local_4 < args.experts);
   float terms_4[8];
-  UNROLL for (int i = 0; i < 8; ++i) terms_4[i] = kept_4 ? (p_4[i] * routing_4[0]) : 0.0f;
+  UNROLL for (int i = 0; i < 8; ++i) terms_4[i] = kept_4 ? (p_4[i] * weights_4[0]) : 0.0f;
   const i64 local_5 = i64(u64(ids_5) - i64(args.first_expert));
   const bool kept_5 = (0LL <= local_5) & (local_5 < args.experts);
   float terms_5[8];
-  UNROLL for (int i = 0; i < 8; ++i) terms_5[i] = kept_5 ? (p_5[i] * routing_5[0]) : 0.0f;
+  UNROLL for (int i = 0; i < 8; ++i) terms_5[i] = kept_5 ? (p_5[i] * weights_5[0]) : 0.0f;
   const i64 local_6 = i64(u64(ids_6) - i64(args.first_expert));
   const bool kept_6 = (0LL <= local_6) & (local_6 < args.experts);
   float terms_6[8];
-  UNROLL for (int i = 0; i < 8; ++i) terms_6[i] = kept_6 ? (p_6[i] * routing_6[0]) : 0.0f;
+  UNROLL for (int i = 0; i < 8; ++i) terms_6[i] = kept_6 ? (p_6[i] * weights_6[0]) : 0.0f;
   const i64 local_7 = i64(u64(ids_7) - i64(args.first_expert));
   const bool kept_7 = (0LL <= local_7) & (local_7 < args.experts);
-  const Vector<float, 1> routing_7 = load<1, ALIGNED>(routing_row + 6);
+  const Vector<float, 1> weights_7 = load<1, ALIGNED>(routing_row + 6);
   float terms_7[8];
-  UNROLL for (int i = 0; i < 8; ++i) terms_7[i] = kept_7 ? (p_7[i] * routing_7[0]) : 0.0f;
+  UNROLL for (int i = 0; i < 8; ++i) terms_7[i] = kept_7 ? (p_7[i] * weights_7[0]) : 0.0f;
   const i64 ids_8 = args.ids[args.ids_stride0.offset<ALIGNED>(row) + 7];
   const i64 local_8 = i64(u64(ids_8) - i64(args.first_expert));
   const bool kept_8 = (0LL <= local_8) & (local_8 < args.experts);
-  const Vector<bf16, 8> p_8 = load<8, ALIGNED>(
-      project_quantized_rows_row + 7 * args.project_quantized_rows_stride1 + thread * 8);
-  const Vector<float, 1> routing_8 = load<1, ALIGNED>(routing_row + 7);
+  const Vector<bf16, 8> p_8 =
+      load<8, ALIGNED>(project_any_rows_row + 7 * args.project_any_rows_stride1 + thread * 8);
+  const Vector<float, 1> weights_8 = load<1, ALIGNED>(routing_row + 7);
   float terms_8[8];
-  UNROLL for (int i = 0; i < 8; ++i) terms_8[i] = kept_8 ? (p_8[i] * routing_8[0]) : 0.0f;
+  UNROLL for (int i = 0; i < 8; ++i) terms_8[i] = kept_8 ? (p_8[i] * weights_8[0]) : 0.0f;
   float total[8];
   UNROLL for (int i = 0; i < 8; ++i) {
     total[i] =
@@ -322,4 +316,4 @@ moe_combine_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::moe_combine_929c50ed
+}  // namespace mirgen::moe_combine_ad331493
