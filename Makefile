@@ -18,7 +18,7 @@ lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/mypy --strict mirgen $(wildcard examples benchmarks)
+	$(BIN)/mypy --strict mirgen mirgen_vllm.py $(wildcard examples benchmarks)
 
 generate: .venv/installed
 	$(BIN)/mirgen generate

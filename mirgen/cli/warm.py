@@ -25,6 +25,7 @@ from mirgen.cli.selection import (
 )
 from mirgen.compiler.tuning.file import Tuning, read_tuning
 from mirgen.errors import MirgenError, either
+from mirgen.ir.formats import FORMATS
 from mirgen.packages.loader import Package
 from mirgen.packages.manifest import MANIFEST
 from mirgen.packages.records import read_record
@@ -57,6 +58,16 @@ def warm(
         str | None,
         typer.Option(metavar="FORMAT", help="The format that `convert` will give the model."),
     ] = None,
+    vllm: Annotated[
+        bool, typer.Option("--vllm", help="What the vLLM plug-in calls for the model.")
+    ] = False,
+    ranks: Annotated[
+        int | None,
+        typer.Option("--tensor-parallel-size", min=1, help="As vLLM will get it. Implies --vllm."),
+    ] = None,
+    deal_experts: Annotated[
+        bool, typer.Option("--enable-expert-parallel", help="As vLLM will get it. Implies --vllm.")
+    ] = False,
     arch: ArchOption = None,
     jobs: JobsOption = None,
     force: Annotated[bool, typer.Option("--force", help="Compile what is cached, too.")] = False,
@@ -70,7 +81,9 @@ def warm(
     # A cache for another machine need not suit this one's driver.
     driver = driver_version() if not arch and gpu_count() else None
     with following(tuning) as tuned, _collector_paused():
-        variants, problems = _named_variants(paths or [], models or [], quantize, tuned)
+        server = (ranks or 1, deal_experts) if vllm or ranks or deal_experts else None
+        of_models = _model_variants(models or [], quantize, server)
+        variants, problems = _named_variants(paths or [], of_models, tuned)
         wanted = dict.fromkeys(
             _Job(kernel.source, target, variant.label)
             for variant in variants
@@ -109,11 +122,9 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _named_variants(
-    paths: list[Path], models: list[Path], quantize: str | None, tuning: Tuning
+    paths: list[Path], of_models: list[Variant], tuning: Tuning
 ) -> tuple[list[Variant], list[str]]:
     """Also returns the lines of records that cannot be warmed."""
-    if quantize and not models:
-        raise MirgenError("--quantize needs --model")
     records = [path for path in paths if path.is_file() and path.suffix != ".py"]
     specs = [path for path in paths if path not in records]
     for path in specs:
@@ -121,9 +132,9 @@ def _named_variants(
             raise MirgenError(f"{path} does not exist; name a spec, a package or a record")
         if (path / "config.json").exists() and not (path / MANIFEST).exists():
             raise MirgenError(f"{path} is a model's folder; name it with --model")
-    has_specs = specs or not (records or models)
+    has_specs = specs or not (records or of_models)
     variants = _listed_variants(specs or [None], tuning) if has_specs else []
-    variants += [variant for model in models for variant in _model_variants(model, quantize)]
+    variants += of_models
     problems = []
     for record in records:
         found, lost = read_record(record)
@@ -132,18 +143,28 @@ def _named_variants(
     return variants, problems
 
 
-def _model_variants(path: Path, quantize: str | None) -> list[Variant]:
+def _model_variants(
+    models: list[Path], quantize: str | None, server: tuple[int, bool] | None
+) -> list[Variant]:
+    formats = {one.name: one for one in FORMATS}
+    if not models:
+        if quantize or server:
+            raise MirgenError(f"{'--quantize' if quantize else '--vllm'} needs --model")
+        return []
+    if quantize and quantize.lower() not in formats:
+        raise MirgenError(f"--quantize must be {either(list(formats))}, not {quantize!r}")
+    if quantize and server:
+        raise MirgenError("--quantize is for convert; the plug-in takes the weights as they are")
     # The layers load the stock package, which `generate` must be able to do without.
     from mirgen.layers.checkpoints.model_paths import model_path
     from mirgen.layers.checkpoints.model_variants import model_notes, model_variants
-    from mirgen.layers.checkpoints.quantization_settings import KNOWN_FORMATS
+    from mirgen.layers.checkpoints.vllm_shapes import Ranks
 
-    if quantize and quantize.lower() not in KNOWN_FORMATS:
-        raise MirgenError(f"--quantize must be {either(list(KNOWN_FORMATS))}, not {quantize!r}")
-    path = model_path(path)
-    variants = model_variants(path, KNOWN_FORMATS.get((quantize or "").lower()))
-    for note in model_notes(path):
-        typer.echo(note)
+    variants, ranks = [], Ranks(*server) if server else None
+    for path in map(model_path, models):
+        variants += model_variants(path, formats.get((quantize or "").lower()), ranks)
+        for note in model_notes(path, routes=not server):
+            typer.echo(note)
     return variants
 
 

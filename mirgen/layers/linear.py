@@ -1,18 +1,13 @@
 """A dense layer."""
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 from mirgen import ops
 from mirgen.errors import MirgenError
 from mirgen.ir.formats import Format
-from mirgen.ir.types import bf16, f16
 from mirgen.layers.checks import check_bias, check_columns, check_input_format, check_weight
 from mirgen.layers.packing import pack
 from mirgen.layers.stacking import stack
-from mirgen.runtime.arrays import adopt, library_of
-from mirgen.api.launcher import SIZE_QUERY
 
 
 class Linear:
@@ -50,41 +45,15 @@ class Linear:
     def __call__(
         self, x: Any, *, out: Any = None, workspace: Any = None, stream: Any = None
     ) -> Any:
+        return self._with_bias(x, self.bias, out, workspace, stream)
+
+    def _with_bias(
+        self, x: Any, bias: Any, out: Any = None, workspace: Any = None, stream: Any = None
+    ) -> Any:
+        """vLLM keeps the bias itself, and passes it with each call."""
         if self._scales is None and self.input_format is None and self.columns is None:
-            return ops.linear(
-                x, self.weight, self.bias, out=out, stream=stream, workspace=workspace
-            )
+            return ops.linear(x, self.weight, bias, out=out, stream=stream, workspace=workspace)
         return ops.scaled_linear(
-            x, self.weight, self._scales, self.bias, input_format=self.input_format,
+            x, self.weight, self._scales, bias, input_format=self.input_format,
             columns=self.columns, out=out, stream=stream, workspace=workspace,
         )  # fmt: skip
-
-
-class SideBySide:
-    """Layers that cannot share a launch, called as one `Linear` of their stacked rows is."""
-
-    def __init__(self, layers: Sequence[Linear]) -> None:
-        self.layers = tuple(layers)
-        self._edges = [0, *accumulate(one.weight.shape[0] for one in layers)]
-
-    def __call__(
-        self, x: Any, *, out: Any = None, workspace: Any = None, stream: Any = None
-    ) -> Any:
-        if workspace is SIZE_QUERY:
-            return max(layer(x, workspace=workspace) for layer in self.layers)
-        if out is None:
-            out = self._new_result(adopt(x), stream)
-        elif out.shape[-1] != self._edges[-1]:
-            raise MirgenError(f"out has {out.shape[-1]} columns, but needs {self._edges[-1]}")
-        for layer, (start, stop) in zip(self.layers, pairwise(self._edges), strict=True):
-            layer(x, out=out[..., start:stop], workspace=workspace, stream=stream)
-        return out
-
-    def _new_result(self, x: Any, stream: Any) -> Any:
-        library = library_of(type(x))
-        if library is None:
-            raise MirgenError(f"x must be an array, not {type(x).__name__}")
-        view = library.view(x)
-        with library.allocating(view.device, stream):
-            dtype = f16 if view.dtype == "f16" else bf16
-            return library.empty((*view.shape[:-1], self._edges[-1]), dtype, view.device)

@@ -40,6 +40,13 @@ def pack(weight: WeightT, input_format: Format | None = None) -> WeightT:
     return packed  # type: ignore[no-any-return]
 
 
+def as_packed(format: Format, input_format: Format | None) -> Format:
+    """The type, in a variant, of what `pack` usually returns."""
+    # The 8-bit tensor cores take codes in the order in which they are stored.
+    takes_codes = input_format is not None and not byte_obstacle(input_format, format)
+    return format.packed if format.packs and not takes_codes else format
+
+
 def wait_for(array: Any) -> None:
     """Until the copies that make it have ended."""
     library = _library(array)
@@ -55,10 +62,8 @@ def _pack(weight: Any, input_format: Format | None) -> Any:
     if weight._layout is PACKED:
         return weight
     format = weight.format
-    # The 8-bit tensor cores take codes in the order in which they are stored.
-    takes_codes = input_format is not None and not byte_obstacle(input_format, format)
     keeps_tiles = weight._layout.is_tiled and not format.has_staged_scales
-    if not format.packs or takes_codes or keeps_tiles or weight._layout is GROUPED:
+    if as_packed(format, input_format) is format or keeps_tiles or weight._layout is GROUPED:
         return weight if _is_aligned(weight.data) else _copy_whole(weight)
     data = weight.data if _is_aligned(weight.data) else _copy(weight.data)
     is_bank = len(weight.shape) == 3

@@ -61,25 +61,27 @@ def _joined_bias(biases: Sequence[Any], weights: Sequence[Facts]) -> Any:
 
 
 def _joined_quantized(weights: Sequence[Any], rows: Sequence[int]) -> QuantizedTensor[Any]:
-    format = weights[0].format
-    shared = format.block_rows
+    format = stacked_format(weights[0].format, rows)
+    shared = weights[0].format.block_rows
     blocks = [-(-count // shared) for count in rows]
     parts = [[getattr(one, name) for one in weights] for name in ("scales", "zeros")]
-    if any(count % shared for count in rows[:-1]):
-        # A block would span two matrices, so each row gets its own copy of its scales.
+    if format.block_rows != shared:
         picks = [(np.arange(count) // shared).tolist() for count in rows]
         parts = [
             [None if one is None else one[own] for one, own in zip(part, picks, strict=True)]
             for part in parts
         ]
-        format, blocks = _by_row(format), [*rows]
+        blocks = [*rows]
     scales, zeros = (None if part[0] is None else _joined(part, blocks) for part in parts)
     return QuantizedTensor(
         format, _joined([one.data for one in weights], rows), scales, zeros=zeros
     )
 
 
-def _by_row(format: Format) -> Format:
+def stacked_format(format: Format, rows: Sequence[int]) -> Format:
+    """Where a block would span two matrices, each row gets its own copy of its scales."""
+    if not any(count % format.block_rows for count in rows[:-1]):
+        return format
     block = format.block_columns and (1, format.block_columns)
     own = attrs.evolve(format, name=f"{format}_by_row", block=block)
     return next((one for one in FORMATS if one._is_like(own)), own)

@@ -1,29 +1,55 @@
 """Puts mirgen's layers into a transformers model. Importing this imports PyTorch."""
 
+import os
 import warnings
 from collections.abc import Collection
 from typing import Any, NoReturn, TypeVar
 
 import mirgen as mg
-from mirgen.errors import either
-from mirgen.layers.checkpoints.quantization_settings import KNOWN_FORMATS
+from mirgen.layers.linear import Linear
 from mirgen.layers.pytorch.leftovers import Leftovers, own_matrices
 
 try:
     import torch
 
-    from mirgen.layers.pytorch.experts import convert_experts, experts_problem, is_experts
-    from mirgen.layers.pytorch.linear import TorchLinear
+    from mirgen.layers.pytorch.experts import (
+        Layout,
+        experts_problem,
+        install_experts,
+        is_experts,
+        layer_of,
+    )
+    from mirgen.layers.pytorch.linear import (
+        TorchLinear,
+        is_linear,
+        is_only_a_product,
+        matrix_of,
+        quantized,
+    )
+    from mirgen.layers.pytorch.loading import Loader
 except ImportError as error:
     raise mg.MirgenError(f"{error}: `pip install torch 'transformers>=5.17'`") from None
 
-__all__ = ["convert"]
+__all__ = ["convert", "load"]
 
 ModelT = TypeVar("ModelT")
 
 # The output head and the routers, which quantizers leave alone: a rounding there changes a choice.
 _SENSITIVE = ("lm_head", "gate", "router", "shared_expert_gate")
 _NOT_PRODUCTS = (torch.nn.Embedding, torch.nn.modules.conv._ConvNd)
+
+
+def load(folder: str | os.PathLike[str], device: str = "cuda") -> Any:
+    """A checkpoint as a transformers model, whose quantized layers and experts run on mirgen.
+
+    The weights stay in their format, and go to `device` one module at a time.
+    """
+    try:
+        model = Loader(folder, device).load()
+    except mg.MirgenError as error:
+        raise mg.MirgenError(f"load: {error}") from None
+    model.register_state_dict_pre_hook(_refuse_saving)
+    return model
 
 
 def convert(
@@ -38,9 +64,8 @@ def convert(
     root: Any = model
     if not isinstance(root, torch.nn.Module):
         raise mg.MirgenError(f"convert takes a transformers model, not {type(model).__name__}")
-    if format not in (None, *KNOWN_FORMATS.values()):
-        known = either([*KNOWN_FORMATS])
-        raise mg.MirgenError(f"convert: format must be mg.{known}, not {format!r}")
+    if format is not None and (not isinstance(format, mg.Format) or format._arrangement):
+        raise mg.MirgenError(f"convert: format must be a format such as mg.nvfp4, not {format!r}")
     left = Leftovers(root)
     chosen = _choose(root, [skip] if isinstance(skip, str) else skip, left)
     root.requires_grad_(False)
@@ -61,8 +86,9 @@ def _choose(root: Any, skip: Collection[str], left: Leftovers) -> list[list[str]
     for name, module in root.named_modules(remove_duplicate=False):
         if isinstance(module, _NOT_PRODUCTS) or any(f".{part}." in f".{name}." for part in skip):
             continue
-        # A subclass of Linear may compute something else.
-        if not (name and type(module) is torch.nn.Linear) and not is_experts(module):
+        if not name or not (
+            is_experts(module) or (is_linear(module) and is_only_a_product(module))
+        ):
             left.add_module(f"mirgen has no layer for {type(module).__name__}", name, module)
         elif problem := _reason_to_leave(name, module):
             problems.append(f"{name} {problem}")
@@ -97,21 +123,27 @@ def _convert_module(root: Any, names: list[str], format: mg.Format | None, left:
     matrices = list(own_matrices(names[0], module))
     try:
         if is_experts(module):
-            convert_experts(module, format)
+            columns = [
+                one.shape[-2 if Layout.of(module).is_transposed else -1] for _, one in matrices
+            ]
+            install_experts(root, names[0], layer_of(module, format))
         else:
-            linear = TorchLinear(module, format)
+            columns = [matrix_of(module).shape[1]] * len(matrices)
+            layer = Linear(quantized(matrix_of(module), format), module.bias)
+            linear = TorchLinear(module, layer, module.weight.device)
             for name in names:
                 root.set_submodule(name, linear)
     except mg.MirgenError as error:
         left.add_module(str(error), names[0], module)
         return
-    axis = -2 if getattr(module, "is_transposed", False) else -1
-    for name, matrix in matrices:
-        if format and not format.fits(matrix.shape[axis]):
+    for (name, matrix), length in zip(matrices, columns, strict=True):
+        if format and not format.fits(length):
             left.add(
                 f"it runs unquantized, as its rows are not whole {format} blocks", name, matrix
             )
 
 
 def _refuse_saving(*_: Any) -> NoReturn:
-    raise mg.MirgenError("a converted model has no state_dict, since its weights are packed")
+    raise mg.MirgenError(
+        "a model on mirgen's layers has no state_dict, since its weights are packed"
+    )

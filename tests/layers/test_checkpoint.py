@@ -194,7 +194,7 @@ def test_a_cut_file_is_named(tmp_path, length):
     [
         ({}, [1], "layer 1 has no experts"),
         ({}, [0, range(4, 6)], r"within range\(5\)"),
-        ({}, [0, range(0, 4, 2)], r"within range\(5\)"),
+        ({}, [0, range(3, 0, -1)], r"within range\(5\)"),
         ({}, [0, range(2, 2)], "non-empty"),
         ({"num_experts": 4}, [0], "more than the config's 4 experts"),
         ({"num_experts": 6}, [0], f"no tensor {PREFIX}.5.gate_proj"),

@@ -96,7 +96,7 @@ def test_experts_with_no_gate(backend, tmp_path, kind):
         ({"zero_expert_num": 4}, "zero_expert_num"),
         ({"moe_intermediate_size": [160, 32]}, "moe_intermediate_size gives several sizes"),
         ({"per_layer_config": {"0": {"hidden_act": "relu"}}}, "hidden_act in per_layer_config"),
-        ({"model_type": "llama4_text"}, "'llama4_text', and .* the experts' input"),
+        ({"model_type": "muse_spark"}, "'muse_spark', and .* goes through a norm"),
         ({"model_type": "nemotron_h", "mlp_hidden_act": "silu"}, "'silu' is not supported"),
     ],
 )

@@ -67,11 +67,13 @@ def compressed(**weights):
 @pytest.mark.parametrize(
     ("stated", "name"),
     [
-        ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_algo": "NVFP4_AWQ"}, "nvfp4_awq"),
-        ({"group_size": 64, "bits": 4}, "affine"),
-        (compressed(type="int", num_bits=4, group_size=128), "int4/128"),
+        ({"group_size": 64, "bits": 4, "mode": "vector"}, "vector"),
+        (compressed(type="int", num_bits=3, group_size=128), "int3/128"),
     ],
 )
 def test_an_unsupported_method_is_named(tmp_path, stated, name):

@@ -31,7 +31,10 @@ WELL_KNOWN = {
     "mistral4", "mixtral", "nemotron_h", "olmoe", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe",
     "qwen3_next", "qwen3_vl_moe_text",
 }  # fmt: skip
-WELL_KNOWN_EXPERTS = WELL_KNOWN | {"deepseek_v4", "gemma4_text", "phimoe"}
+WELL_KNOWN_EXPERTS = WELL_KNOWN | {
+    "aria_text", "bailing_hybrid", "deepseek_v4", "gemma4_text", "granitemoe", "llama4_text",
+    "phimoe", "step3p5",
+}  # fmt: skip
 # Values that are no family's defaults, for the fields that match.
 UNUSUAL = {
     r"\w*rout\w*_scal(e|ing_factor)": 1.75,
@@ -83,7 +86,12 @@ def large_inputs(width):
 
 
 def in_f32(experts, x, ids, routing):
-    return copy.deepcopy(experts).float()(x.float(), ids, routing.float())
+    experts, x, routing = copy.deepcopy(experts).float(), x.float(), routing.float()
+    if type(experts).__name__ != "Llama4TextExperts":
+        return experts(x, ids, routing)
+    # As its block calls it: every expert gets every token, times its weight.
+    weighted = x * by_expert(ids, routing).T[:, :, None]
+    return experts(weighted.flatten(end_dim=1)).view(weighted.shape).sum(0)
 
 
 def experts_match(checkpoint, model):
@@ -202,14 +210,19 @@ def test_a_checkpoint_matches_or_is_refused(package, tmp_path):
             assert_defaults_are_known(folder, config_class, Checkpoint(folder, "cpu").config)
         for number, settings in enumerate(other_settings(config_class)):
             print(name, settings)
-            outcome(tiny_model(tiny_config(config_class, **settings)), folder / str(number))
+            model = tiny_model(tiny_config(config_class, **settings))
+            is_matched, _ = outcome(model, folder / str(number))
+            if any("limit" in key for key in settings.keys() & AWKWARD):
+                assert is_matched
+                assert converts(model)
 
 
 @pytest.mark.parametrize(
     ("model_type", "matches"),
     [
         *((one, True) for one in ("gemma4", "minimax_m3_vl", "qwen3_5_moe", "qwen3_vl_moe")),
-        *((one, False) for one in ("ernie4_5_vl_moe", "llama4", "step3p7")),
+        *((one, True) for one in ("llama4", "step3p7")),
+        ("ernie4_5_vl_moe", False),
     ],
 )
 def test_experts_beside_a_vision_tower(model_type, matches, tmp_path):

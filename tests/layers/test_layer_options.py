@@ -19,7 +19,7 @@ from support import normal
 import mirgen as mg
 from mirgen.layers import Linear, MoE
 from mirgen.layers.activations import LateClampedSwiGLU, SquaredReLU, Ungated
-from mirgen.layers.linear import SideBySide
+from mirgen.layers.side_by_side import SideBySide
 from mirgen.specs import moe
 
 K = 384

@@ -13,7 +13,10 @@ from family_support import assert_near, output_of, tiny_config, tiny_model  # no
 from transformers_support import TEXT, random_model, share_routing  # noqa: E402
 
 from mirgen.layers.pytorch import experts as torch_experts  # noqa: E402
+from mirgen.layers.pytorch.linear import TorchLinear, is_linear, matrix_of  # noqa: E402
 from mirgen.layers.transformers import convert  # noqa: E402
+
+INT4_BY_32 = mg.Format("int4_by_32", mg.u4, 32, mg.bf16, zero="integer")
 
 
 def round_weights(model, format):
@@ -128,11 +131,41 @@ def test_a_quantized_weight_is_decoded_when_it_is_used(backend):
 
 
 def test_experts_that_are_left_are_reported_with_their_share():
-    model = tiny_model(tiny_config(transformers.Llama4TextConfig))
+    model = tiny_model(tiny_config(transformers.DbrxConfig))
     sizes = {name: one.numel() for name, one in model.named_parameters()}
     share = sum(size for name, size in sizes.items() if ".experts." in name) / sum(sizes.values())
-    with pytest.warns(RuntimeWarning, match=f"(?s)left {share:.1%} .*experts.*Llama4TextExperts"):
+    with pytest.warns(RuntimeWarning, match=f"(?s)left {share:.1%} .*experts.*DbrxExpertGLU"):
         convert(model, mg.nvfp4)
+
+
+@pytest.mark.parametrize("format", [None, mg.fp8_block128, INT4_BY_32], ids=str)
+@pytest.mark.parametrize("family", ["gpt2", "falcon"])
+def test_conv1d_and_a_subclass_of_linear(family, format):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 96}
+    eager = tiny_model(transformers.AutoConfig.for_model(family, **sizes))
+    names = [name for name, one in eager.transformer.h.named_modules() if is_linear(one)]
+    for name in names:
+        matrix = matrix_of(eager.transformer.h.get_submodule(name)).normal_(std=1 / 8)
+        if format:
+            matrix.copy_(ops.dequantize(ops.quantize(matrix.contiguous(), format)))
+    with warnings.catch_warnings(action="error"):
+        model = convert(copy.deepcopy(eager), format)
+    assert len(names) == 4
+    for name in names:
+        ours, theirs = (one.transformer.h.get_submodule(name) for one in (model, eager))
+        assert isinstance(ours, TorchLinear)
+        assert_near(ours.weight, theirs.weight)
+    assert_near(output_of(model), output_of(eager))
+
+
+def test_a_subclass_that_computes_something_else_is_left():
+    class Capped(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).clamp(max=50)
+
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), Capped(8, 8)).bfloat16()
+    with pytest.warns(RuntimeWarning, match="no layer for Capped"):
+        assert type(convert(model)[1]) is Capped
 
 
 @pytest.mark.parametrize(
@@ -179,9 +212,9 @@ def test_a_model_runs_after_memory_runs_out_midway(monkeypatch):
     eager, build = random_model("qwen3_moe"), torch_experts.MoE
     model = copy.deepcopy(eager)
 
-    def build_once(*parts):
-        monkeypatch.setattr(torch_experts, "MoE", lambda *_: bytes(2**62))
-        return build(*parts)
+    def build_once(*parts, **options):
+        monkeypatch.setattr(torch_experts, "MoE", lambda *_, **__: bytes(2**62))
+        return build(*parts, **options)
 
     monkeypatch.setattr(torch_experts, "MoE", build_once)
     with pytest.raises(MemoryError):

@@ -132,7 +132,7 @@ def test_a_softmax_router_with_a_bias_is_warmed(prove):
     [
         ({"model_type": "phimoe"}, 0, "Skipped ops.route"),
         ({"scoring_func": "sqrtsoftplus"}, 0, "it has no 'sqrtsoftplus' score"),
-        ({"model_type": "llama4_text"}, 1, "the experts' input"),
+        ({"model_type": "muse_spark"}, 1, "goes through a norm"),
         ({"swiglu_limits": [0, 7]}, 1, "swiglu_limits"),
         ({"num_experts": None, "n_experts": 8}, 1, "n_experts"),
         ({"num_experts": None, "block_configs": [{"ffn": {}}]}, 1, "block_configs"),
@@ -175,7 +175,8 @@ def test_a_converted_transformers_model_needs_nothing_else(family, format, dtype
     [
         ("warm --model absent", "cannot read absent"),
         ("warm --model config.json", "describes no linear or expert layer"),
-        ("warm --model config.json --quantize int4", "must be nvfp4, mxfp4 or mxfp8"),
+        ("warm --model config.json --quantize int4", "must be nvfp4, mxfp4, mxfp8, fp8_"),
+        ("warm --tensor-parallel-size 2", "needs --model"),
         ("warm --quantize nvfp4", "needs --model"),
         ("warm config.json", "--model"),
         ("warm .", "--model"),

@@ -6,16 +6,17 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 
 from mirgen.errors import MirgenError
-from mirgen.layers.activations import GeGLU, SquaredReLU, SwiGLU
+from mirgen.layers.activations import GeGLU, LateClampedSwiGLU, SquaredReLU, SwiGLU
 from mirgen.layers.checkpoints.config_keys import keys_of, unknown_keys
 from mirgen.layers.checkpoints.families import PLAIN, Family, Refusal, family_of
-from mirgen.layers.checkpoints.settings import Settings, flag, number, size, word
+from mirgen.layers.checkpoints.settings import Settings, flag, get, number, size, word
 
 T = TypeVar("T")
-KnownActivation: TypeAlias = SwiGLU | GeGLU | SquaredReLU
+KnownActivation: TypeAlias = SwiGLU | GeGLU | SquaredReLU | LateClampedSwiGLU
 
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate")
 _SILUS = ("silu", "swish")
+_LIMITS_BY_LAYER = ("swiglu_limits", "expert_swiglu_limit_list")
 
 
 @attrs.frozen(kw_only=True)
@@ -37,10 +38,26 @@ class Arithmetic:
     # What, beside the activation, keeps `MoE` from computing the experts.
     experts_refusal: Refusal | None
     router: Router
+    # For each layer, a limit that applies after SiLU, or None.
+    late_limits: tuple[float | None, ...]
 
-    def expert_activation(self) -> KnownActivation:
-        """Raises unless `MoE` computes the model's experts with it."""
-        return known(self.experts_refusal or self.activation, "the experts")
+    def check_experts(self) -> None:
+        """Raises unless `MoE` computes them, given the right activation."""
+        known(self.experts_refusal, "the experts")
+
+    def expert_activation(self, layer: int) -> KnownActivation:
+        self.check_experts()
+        activation = known(self.activation, "the experts")
+        if not any(self.late_limits):
+            return activation
+        if activation != SwiGLU() or not 0 <= layer < len(self.late_limits):
+            raise MirgenError(
+                f"cannot compute the experts: the limit of layer {layer} is not known"
+            )
+        return LateClampedSwiGLU(limit) if (limit := self.late_limits[layer]) else activation
+
+    def expert_activations(self) -> set[KnownActivation]:
+        return {self.expert_activation(layer) for layer in range(len(self.late_limits) or 1)}
 
 
 def known(value: T | Refusal, what: str) -> T:
@@ -59,6 +76,7 @@ def read_arithmetic(settings: Settings) -> Arithmetic:
         activation=_activation(config, config.family.activation or name),
         experts_refusal=_experts_refusal(config),
         router=_router(config),
+        late_limits=config.late_limits,
     )
 
 
@@ -72,6 +90,10 @@ class _Statements:
         )
         self.model_type = word(settings, "model_type")
         self.family = family_of(self.model_type)
+        limits = get(settings, list, *_LIMITS_BY_LAYER) if self.family.has_late_limits else None
+        self.late_limits = tuple(number({"a limit": one}, "a limit") for one in limits or ())
+        if limits:
+            settings = settings | dict.fromkeys(_LIMITS_BY_LAYER)
         self._unknown = list(unknown_keys(settings, self.family is PLAIN))
 
     def value(self, name: str, read: Callable[[Settings, str], Any], otherwise: Any = None) -> Any:

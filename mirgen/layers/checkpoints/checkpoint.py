@@ -16,7 +16,9 @@ from mirgen.layers.checkpoints.model_paths import model_path
 from mirgen.layers.checkpoints.stored_experts import StoredExperts
 from mirgen.layers.checkpoints.stored_weights import StoredWeights
 from mirgen.layers.checkpoints.tensor_files import TensorFiles
+from mirgen.layers.linear import Linear
 from mirgen.layers.moe import MoE
+from mirgen.layers.side_by_side import Part, SideBySide, linear_of
 
 
 class Checkpoint:
@@ -30,46 +32,83 @@ class Checkpoint:
         if not path.is_dir():
             raise mg.MirgenError(f"Checkpoint: {path} is not a folder")
         self.config = read_config(path)
-        tensors = TensorFiles(path)
-        self._stored = StoredWeights(tensors, self.config)
-        self._experts = StoredExperts(tensors, self.config)
+        self._tensors = TensorFiles(path)
+        self._stored = StoredWeights(self._tensors, self.config)
+        self._experts = StoredExperts(self._tensors, self.config)
         self._upload = np.asarray if device == "cpu" else _uploader(device)
 
     def weight(self, name: str) -> Any:
         """A module's weight: a `QuantizedTensor`, or an array where it is not quantized."""
-        return self._place(self._stored.weight(name.removesuffix(".weight")))
+        return self._place(self._stored.weight(_module(name)))
 
     def input_scale(self, name: str) -> Any:
-        """The global scale that was calibrated for a module's input, as `ops.quantize` takes it."""
+        """The scale that was calibrated for a module's input, as a factor."""
         return self._place(self._stored.input_scale(name))
 
-    def moe(self, layer: int, experts: range | None = None) -> MoE:
-        """That layer's routed experts, or one rank's range of them."""
+    def input_format(self, name: str) -> mg.Format | None:
+        """What the checkpoint says that a module's input is quantized to, if anything."""
+        if not self._stored.has(name := _module(name)):
+            raise mg.MirgenError(f"Checkpoint: there is no weight {name}")
+        scheme = self._stored.scheme(name)
+        return scheme.input_format if scheme else None
+
+    def linear(self, *names: str, input_format: mg.Format | None = None) -> Linear | SideBySide:
+        """Those modules with their biases, as one layer that gives their results side by side."""
+        if not names:
+            raise mg.MirgenError("Checkpoint: linear takes the name of at least one module")
+        parts = []
+        for name in map(_module, names):
+            weight, columns = self._stored.ordered(name)
+            bias = self._stored.bias(name)
+            parts.append(Part(weight, bias and self._tensors.read(bias), columns))
+        return linear_of(parts, input_format, self._place)
+
+    def moe(
+        self,
+        layer: int,
+        experts: range | None = None,
+        *,
+        activation: Callable[..., mg.Value] | None = None,
+        input_format: mg.Format | None = None,
+    ) -> MoE:
+        """That layer's routed experts, or one rank's range of them, which may have a step.
+
+        `activation` takes the place of the config's, which may be in doubt.
+        """
         count, arithmetic = self.config.experts, self.config.arithmetic
-        if count is None and not arithmetic.experts_refusal:
+        arithmetic.check_experts()
+        if count is None:
             raise mg.MirgenError("Checkpoint: the config has no experts")
-        activation = arithmetic.expert_activation()
-        assert count is not None
         if not is_int(layer):
             raise mg.MirgenError(f"Checkpoint: layer must be an int, not {layer!r}")
+        if activation is None:
+            activation = arithmetic.expert_activation(layer)
         part = range(count) if experts is None else experts
-        if not (
-            isinstance(part, range) and part.step == 1 and 0 <= part.start < part.stop <= count
-        ):
+        if not (isinstance(part, range) and part and 0 <= part[0] <= part[-1] < count):
             raise mg.MirgenError(
                 f"Checkpoint: experts must be a non-empty range within range({count}), not {part!r}"
             )
-        parts = {name: self._place(one) for name, one in self._experts.read(layer, part).items()}
-        if "gate" not in parts:
-            # Packed here, so that both names share one copy.
-            parts["gate"] = parts["up"] = mg.pack(parts["up"])
-        return MoE(**parts, activation=activation, first_expert=part.start)
+        part = part if len(part) > 1 else range(part[0], part[0] + 1)
+        stored = {"gate": None} | self._experts.read(self._experts.prefix(layer), part)
+        return MoE(
+            **{name: self._place(one) for name, one in stored.items()},
+            activation=activation,
+            first_expert=part.start,
+            expert_step=part.step,
+            input_format=input_format,
+            routing_on_input=arithmetic.family.routing_on_input,
+        )
 
     def _place(self, value: Any) -> Any:
         if isinstance(value, mg.QuantizedTensor):
-            arrays = value.data, value.scales, value.global_scale
-            return mg.QuantizedTensor(value.format, *map(self._place, arrays))
+            return value._with_arrays(*map(self._place, value._parts))
         return None if value is None else self._upload(value)
+
+
+def _module(name: object) -> str:
+    if not isinstance(name, str):
+        raise mg.MirgenError(f"Checkpoint: a module's name is a string, not {name!r}")
+    return name.removesuffix(".weight")
 
 
 def _uploader(device: str) -> Callable[[np.ndarray], Any]:

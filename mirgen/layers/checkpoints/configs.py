@@ -1,6 +1,7 @@
 """Reads a model's `config.json`, under each family's own key names."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -8,13 +9,15 @@ import attrs
 import mirgen as mg
 from mirgen.layers.checkpoints.arithmetic import Arithmetic, KnownActivation, known, read_arithmetic
 from mirgen.layers.checkpoints.config_keys import SIZES, SWITCHES, keys_of
+from mirgen.layers.checkpoints.conventions import read_quantization, stated_quantization
 from mirgen.layers.checkpoints.families import Refusal
 from mirgen.layers.checkpoints.model_paths import model_path
-from mirgen.layers.checkpoints.quantization_settings import method_and_format, stated_quantization
+from mirgen.layers.checkpoints.quantization import Quantization
 from mirgen.layers.checkpoints.rotations import Rotation, read_rotations
 from mirgen.layers.checkpoints.settings import Settings, flag, get, read_json, size, word
 
 _SECTIONS = ("text_config", "llm_config", "language_config")
+_LATENT_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _TYPES = {"bfloat16": mg.bf16, "float16": mg.f16, "half": mg.f16}
 
 
@@ -45,14 +48,25 @@ class ModelConfig:
     expert_bias: bool
     # The type of activations: f16 if the config says so, else bf16.
     dtype: mg.DType
-    # "modelopt", "compressed-tensors", "gpt-oss" or "mlx". Both are None for plain weights.
-    method: str | None
-    format: mg.Format | None
     # The rest are for mirgen's own readers.
+    quantization: Quantization
+    # Those of latent attention, by their keys. Other models have none.
+    latent_sizes: Mapping[str, int] = attrs.field(hash=False)
     arithmetic: Arithmetic
     rotations: tuple[Rotation, ...]
     # The keys that give sizes which differ from layer to layer.
     uneven_keys: tuple[str, ...]
+
+    @property
+    def method(self) -> str | None:
+        """One of "awq", "compressed-tensors", "fp8", "gpt-oss", "gptq", "mlx" and "modelopt"."""
+        return self.quantization.method
+
+    @property
+    def format(self) -> mg.Format | None:
+        """That of the quantized weights. None if there are none, or several formats."""
+        formats = {one.format for one in self.quantization.schemes}
+        return formats.pop() if len(formats) == 1 else None
 
     @property
     def activation_name(self) -> str:
@@ -93,17 +107,26 @@ def read_config(path: str | os.PathLike[str]) -> ModelConfig:
     beside = file.with_name("hf_quant_config.json")
     modelopt = read_json(beside) if beside.exists() else None
     try:
-        for key in _SECTIONS:
-            inner = get(settings, dict, key) or {}
-            settings |= {name: value for name, value in inner.items() if value is not None}
-        return _describe(settings, modelopt)
+        return _describe(with_text_section(settings), modelopt)
     except mg.MirgenError as error:
         raise mg.MirgenError(f"{file}: {error}") from None
 
 
+def with_text_section(settings: Settings) -> Settings:
+    """A multimodal model's settings, with those of its language model in front."""
+    for key in _SECTIONS:
+        inner = get(settings, dict, key) or {}
+        settings = settings | {name: value for name, value in inner.items() if value is not None}
+    return settings
+
+
+def activation_type(settings: Settings) -> mg.DType:
+    return _TYPES.get(word(settings, "dtype", "torch_dtype").removeprefix("torch."), mg.bf16)
+
+
 def _describe(settings: Settings, modelopt: Settings | None) -> ModelConfig:
-    stated = stated_quantization(settings)
-    method, format = method_and_format(stated, modelopt)
+    dtype = activation_type(settings)
+    quantization = read_quantization(settings, modelopt, dtype)
     model_type = word(settings, "model_type") or None
     sizes, uneven = _sizes(settings)
     if (hidden := sizes["hidden"]) is None:
@@ -141,11 +164,11 @@ def _describe(settings: Settings, modelopt: Settings | None) -> ModelConfig:
         attention_bias=attention_bias,
         mlp_bias=flag(settings, "mlp_bias"),
         expert_bias=arithmetic.family.expert_bias,
-        dtype=_TYPES.get(word(settings, "dtype", "torch_dtype").removeprefix("torch."), mg.bf16),
-        method=method,
-        format=format,
+        dtype=dtype,
+        quantization=quantization,
+        latent_sizes={key: one for key in _LATENT_KEYS if (one := size(settings, key))},
         arithmetic=arithmetic,
-        rotations=read_rotations(stated),
+        rotations=read_rotations(stated_quantization(settings)),
         uneven_keys=(*uneven.values(), *filter(settings.get, ["block_configs"])),
     )
 

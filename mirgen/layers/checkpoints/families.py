@@ -26,6 +26,9 @@ class Family:
     has_gate: bool = True
     # Whether gate and up take turns along a fused bank. None where that is not known.
     interleaved: bool | None = False
+    # Whether it has a limit for each layer, which applies after SiLU.
+    has_late_limits: bool = False
+    routing_on_input: bool = False
     expert_bias: bool = False
     # Whether the router adds a bias to the scores, to choose by.
     selection_bias: bool = False
@@ -100,7 +103,8 @@ _TABLE = {
     "deepseek_ocr2 deepseek_v2 unlimited_ocr": _DEEPSEEK_V2,
     "mistral4": _MISTRAL.reading(renormalize=True),
     "mistral_large4": _MISTRAL,
-    "axk1 bailing_hybrid beam deepseek_v3 deepseek_v32 kimi_k2": _deepseek(2.5, 8, 4),
+    "axk1 beam deepseek_v3 deepseek_v32 kimi_k2": _deepseek(2.5, 8, 4),
+    "bailing_hybrid": _deepseek(2.5, 8, 4).having(has_late_limits=True),
     "axk2 exaone_moe glm_moe_dsa param2moe sarvam_mla sarvam_moe": _deepseek(2.5),
     "dots3_note glm4_moe glm4v_moe mimo_v2_flash solar_open": _deepseek(1.0),
     "dots1": _deepseek(1.0).reading(renormalize=False),
@@ -111,7 +115,8 @@ _TABLE = {
     "hy_v4 hy_v4_vl": _deepseek(2.827).reading(limit=10.0).fixing(activation="silu"),
     "nemotron_h": _deepseek(1.0).reading(activation="relu2").having(has_gate=False),
     "minimax_m2": _SIGMOID,
-    "afmoe dots3_note_vision_encoder laguna step3p5 step3p7": _SIGMOID.reading(factor=1.0),
+    "afmoe dots3_note_vision_encoder laguna": _SIGMOID.reading(factor=1.0),
+    "step3p5 step3p7": _SIGMOID.reading(factor=1.0).having(has_late_limits=True),
     "hy_v3": _SIGMOID.reading(factor=2.826),
     "lfm2_moe": _SIGMOID.reading(renormalize=True, factor=1.0).fixing(activation="silu"),
     "minimax_m3 minimax_m3_vl": _SIGMOID.reading(factor=2.0, **_SWIGLU_OAI).having(
@@ -120,10 +125,7 @@ _TABLE = {
     "deepseek_v4": _SIGMOID.reading(score="sqrtsoftplus", factor=1.5, limit=10.0).fixing(
         groups=Refusal("its first layers choose their experts by token, from tid2eid")
     ),
-    "llama4": _UNNORMALIZED.fixing(score="sigmoid").having(
-        shared_experts=1,
-        experts_refusal="it applies the routing weights to the experts' input, not their output",
-    ),
+    "llama4": _UNNORMALIZED.fixing(score="sigmoid").having(shared_experts=1, routing_on_input=True),
     "inkling": _routed_otherwise("its router weighs the shared experts with the routed ones"),
     "kolibri1 kolibri1_1": _routed_otherwise("its router adds its bias before the sigmoid"),
     "phimoe": _routed_otherwise("its router is SparseMixer"),
@@ -134,8 +136,8 @@ _TABLE = {
     "muse_spark": _routed_otherwise("its router applies output_multiplier").having(
         experts_refusal=_POST_NORM
     ),
-    "inkling2 inkling2_loop": _SIGMOID.reading(score="sigmoid", factor=8.0).having(
-        experts_refusal="its experts apply mlp_gate_softcap and mlp_up_softcap"
+    "inkling2 inkling2_loop": _SIGMOID.reading(score="sigmoid", factor=8.0).fixing(
+        activation=Refusal("its experts apply mlp_gate_softcap and mlp_up_softcap")
     ),
     "jetmoe": _refused("its attention has experts too, and each set of them shares one bias"),
     "nllb-moe switch_transformers": _refused("it drops the tokens beyond expert_capacity"),

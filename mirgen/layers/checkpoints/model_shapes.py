@@ -1,6 +1,5 @@
 """The shapes and formats of a model's weights, from its tensors' headers or its config alone."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,82 +7,122 @@ import attrs
 
 import mirgen as mg
 from mirgen.layers.checkpoints.configs import ModelConfig
-from mirgen.layers.checkpoints.stored_weights import StoredWeights
+from mirgen.layers.checkpoints.schemes import Scheme
+from mirgen.layers.checkpoints.stored_weights import IN_EXPERTS, StoredWeights, module_of
 from mirgen.layers.checkpoints.tensor_files import TensorFiles
 
-_EXPERTS = re.compile(r"(.*\.(?:experts|switch_mlp))\.")
+
+@attrs.frozen
+class Storage:
+    scheme: Scheme
+    # As safetensors names it, or None for the usual one.
+    scale_type: str | None = None
+
+    def format(self, columns: int) -> mg.Format:
+        return self.scheme.format_for(columns, self.scale_type)
 
 
 @attrs.frozen
 class Matrix:
+    # The module's dotted name.
+    name: str
     rows: int
     columns: int
     # None for a weight in the activations' type.
-    format: mg.Format | None
+    storage: Storage | None
     has_bias: bool = False
+    # The rows of each matrix that it is stacked from, if there are several.
+    parts: tuple[int, ...] = ()
+
+    @property
+    def role(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def is_table(self) -> bool:
+        return "embed" in self.role
 
 
 @attrs.frozen
 class ModelShapes:
-    projections: frozenset[Matrix]
-    tables: frozenset[Matrix]
+    matrices: tuple[Matrix, ...]
     # A checkpoint may leave some layers' experts unquantized.
-    expert_formats: frozenset[mg.Format | None]
+    experts: frozenset[Storage | None]
 
 
 def stored_shapes(folder: Path, config: ModelConfig) -> ModelShapes:
     tensors = TensorFiles(folder)
     stored = StoredWeights(tensors, config)
-    projections, tables = set(), set()
-    experts: dict[str, mg.Format | None] = {}
+
+    def storage_of(module: str) -> Storage | None:
+        scheme = stored.scheme(module)
+        return scheme and Storage(scheme, tensors[scheme.scales.find(module, tensors) or ""].dtype)
+
+    matrices = []
+    for module in stored.modules():
+        storage = storage_of(module)
+        data = tensors[next(iter(stored.values(module)), f"{module}.weight")]
+        if storage is None:
+            stored.weight(module, range(1))
+        *_, rows, columns = storage.scheme.shape(data) if storage else data.shape
+        matrices.append(Matrix(module, rows, columns, storage, bool(stored.bias(module))))
+    experts: dict[str, Storage | None] = {}
     for name in tensors.files:
-        module, _, suffix = name.rpartition(".")
-        if match := _EXPERTS.match(name):
-            experts[match[1]] = config.format if "scale" in suffix else experts.get(match[1])
-        elif suffix in ("weight", "weight_packed") and len(shape := tensors.shape(name)) == 2:
-            row = stored.weight(module, range(1))
-            format = row.format if isinstance(row, mg.QuantizedTensor) else None
-            matrix = Matrix(shape[0], row.shape[1], format, f"{module}.bias" in tensors)
-            # A table of tokens may serve as the output head too.
-            projections.add(matrix)
-            if "embed" in module.rpartition(".")[2]:
-                tables.add(matrix)
-    return ModelShapes(frozenset(projections), frozenset(tables), frozenset(experts.values()))
+        if (match := IN_EXPERTS.match(name)) and not experts.get(match[1]):
+            experts[match[1]] = storage_of(module_of(name))
+    return ModelShapes(tuple(matrices), frozenset(experts.values()))
 
 
 def usual_shapes(config: ModelConfig) -> ModelShapes:
-    """Those of a decoder with separate query, key, value, gate and up projections."""
+    """Those of a decoder with the usual projections, each stored on its own."""
     if config.uneven_keys:
         raise mg.MirgenError(
             f"{config.uneven_keys[0]} gives sizes by layer; name the folder with the weights"
         )
-    # Only MLX quantizes the table, the head and the router.
-    formats = {None, config.format if config.method == "mlx" else None}
-    hidden, vocabulary, experts = config.hidden_size, config.vocab_size, config.experts
-    tables = {Matrix(vocabulary, hidden, one) for one in formats if vocabulary}
-    routers = {Matrix(experts, hidden, one, config.expert_bias) for one in formats if experts}
-    return ModelShapes(
-        frozenset([*tables, *routers, *_usual_projections(config)]),
-        frozenset(tables),
-        frozenset([config.format] if experts else []),
-    )
-
-
-def _usual_projections(config: ModelConfig) -> Iterator[Matrix]:
-    hidden = config.hidden_size
-    quantized = None if config.method == "gpt-oss" else config.format
+    quantization, hidden = config.quantization, config.hidden_size
+    matrices = []
+    spared = dict.fromkeys(("model.embed_tokens", "lm_head"), config.vocab_size)
+    for name, rows in (spared | {"mlp.gate": config.experts}).items():
+        for scheme in {None, quantization.stated(name)} if rows else ():
+            has_bias = config.expert_bias and name not in spared
+            matrices.append(Matrix(name, rows or 0, hidden, scheme and Storage(scheme), has_bias))
+    dense = [one and Storage(one) for one in quantization.likely(routed=False)]
     # Quantizers often leave attention and shared experts alone.
-    for format in {quantized, None}:
-        if config.heads and config.kv_heads and config.head_dim:
-            for heads in (config.heads, config.kv_heads):
-                yield Matrix(heads * config.head_dim, hidden, format, config.attention_bias)
-            for has_bias in {config.attention_bias, False}:
-                yield Matrix(hidden, config.heads * config.head_dim, format, has_bias)
-        yield from _mlp(config, config.shared_intermediate_size, format)
-    yield from _mlp(config, config.intermediate_size, quantized)
+    for number, storage in enumerate(dict.fromkeys([*dense, None])):
+        sizes = [*_attention(config), *_mlp(config, "shared", config.shared_intermediate_size)]
+        sizes += _mlp(config, "mlp", config.intermediate_size) if storage in dense else []
+        matrices += [
+            Matrix(f"{number}.{name}", rows, columns, storage, has_bias)
+            for name, rows, columns, has_bias in sizes
+            if not storage or storage.format(columns).fits(columns)
+        ]
+    routed = quantization.likely(routed=True) if config.experts else []
+    return ModelShapes(tuple(matrices), frozenset(one and Storage(one) for one in routed))
 
 
-def _mlp(config: ModelConfig, size: int | None, format: mg.Format | None) -> Iterator[Matrix]:
+def _attention(config: ModelConfig) -> Iterator[tuple[str, int, int, bool]]:
+    hidden, heads, has_bias = config.hidden_size, config.heads, config.attention_bias
+    if not (heads and config.kv_heads and config.head_dim):
+        return
+    latent, values = config.latent_sizes, heads * config.head_dim
+    if latent.keys() >= {"kv_lora_rank", "qk_nope_head_dim", "v_head_dim"}:
+        plain, turned = latent["qk_nope_head_dim"], latent.get("qk_rope_head_dim", 0)
+        rank, values = latent["kv_lora_rank"], heads * latent["v_head_dim"]
+        if query_rank := latent.get("q_lora_rank"):
+            yield "q_a_proj", query_rank, hidden, has_bias
+        yield "q_b_proj", heads * (plain + turned), query_rank or hidden, False
+        yield "kv_a_proj_with_mqa", rank + turned, hidden, has_bias
+        yield "kv_b_proj", heads * plain + values, rank, False
+    else:
+        yield "q_proj", values, hidden, has_bias
+        for name in ("k_proj", "v_proj"):
+            yield name, config.kv_heads * config.head_dim, hidden, has_bias
+    for own in {has_bias, False}:
+        yield "o_proj", hidden, values, own
+
+
+def _mlp(config: ModelConfig, name: str, size: int | None) -> Iterator[tuple[str, int, int, bool]]:
     if size:
-        yield Matrix(size, config.hidden_size, format, config.mlp_bias)
-        yield Matrix(config.hidden_size, size, format, config.mlp_bias)
+        for role in ["gate_proj"] * config.arithmetic.family.has_gate + ["up_proj"]:
+            yield f"{name}.{role}", size, config.hidden_size, config.mlp_bias
+        yield f"{name}.down_proj", config.hidden_size, size, config.mlp_bias

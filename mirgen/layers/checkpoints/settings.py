@@ -3,13 +3,15 @@
 import contextlib
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from mirgen.errors import MirgenError
+from mirgen.errors import MirgenError, either
 from mirgen.layers.checkpoints.model_paths import unreadable
 
 Settings = dict[str, Any]
+T = TypeVar("T")
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 
@@ -61,3 +63,39 @@ def number(settings: Settings, key: str) -> float | None:
         if 0 <= (parsed := float(str(value))) < math.inf:
             return parsed or None
     raise MirgenError(f"{key} must be a positive number, not {value!r}")
+
+
+def names(settings: Settings, *keys: str) -> list[str]:
+    entries = get(settings, list, *keys) or []
+    if not all(isinstance(one, str) for one in entries):
+        raise MirgenError(f"{' or '.join(keys)} must list only names")
+    return entries
+
+
+def group_size(settings: Settings, *keys: str) -> int | None:
+    """None for -1, which stands for a whole row."""
+    if any(str(settings.get(key)) == "-1" for key in keys):
+        return None
+    if (length := size(settings, *keys)) is None:
+        raise MirgenError(f"the quantizer's settings have no {keys[0]}")
+    return length
+
+
+def block_shape(settings: Settings, key: str) -> tuple[int, int] | None:
+    """Written as `[128, 128]` or as "128x128"."""
+    if (value := settings.get(key)) is None:
+        return None
+    sides = value.split("x") if isinstance(value, str) else value
+    if isinstance(sides, list) and len(sides) == 2:
+        rows, columns = (size({key: one}, key) for one in sides)
+        if rows and columns:
+            return rows, columns
+    raise MirgenError(f"{key} must be two sizes, not {value!r}")
+
+
+def require(what: str, value: object, supported: Sequence[T]) -> T:
+    for one in supported:
+        if value == one:
+            return one
+    choices = either([*map(repr, supported)])
+    raise MirgenError(f"{what} {value!r} is not supported; it must be {choices}")

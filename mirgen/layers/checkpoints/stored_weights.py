@@ -1,41 +1,25 @@
-"""How each quantizer names and scales a weight's tensors."""
+"""Reads a module's weight, and refuses any tensor beside it that would be passed over."""
 
+import math
 import re
 from typing import Any
 
-import attrs
 import numpy as np
 
 import mirgen as mg
+from mirgen.errors import either
 from mirgen.layers.checkpoints.configs import ModelConfig
+from mirgen.layers.checkpoints.schemes import Field, Ordered, Scheme
 from mirgen.layers.checkpoints.tensor_files import TensorFiles
 
-
-@attrs.frozen
-class _Convention:
-    """The suffixes of a quantized weight's tensors."""
-
-    values: str
-    scales: str
-    global_scale: str | None = None
-    input_scale: str | None = None
-    # Whether the last two are stored as divisors. Ours multiply.
-    divides: bool = False
-
-
-_CONVENTIONS = {
-    "modelopt": _Convention(".weight", ".weight_scale", ".weight_scale_2", ".input_scale"),
-    "compressed-tensors": _Convention(
-        ".weight_packed", ".weight_scale", ".weight_global_scale", ".input_global_scale", True
-    ),
-    "gpt-oss": _Convention("_blocks", "_scales"),
-    "mlx": _Convention(".weight", ".scales"),
-}
-_VALUES = ("", ".weight", ".weight_packed", "_blocks")
+VALUES = ("", ".weight", ".weight_packed", ".qweight", "_blocks")
+# The module that holds a layer's experts. Those of Granite and Step hold the router too.
+HOLDER = r"(?:experts|switch_mlp|\w*moe(?=\.(?:(?:in|out)put_linear|(?:gate|up|down)_proj)\.))"
+IN_EXPERTS = re.compile(rf"(.*\.{HOLDER})\.")
 # What may lie beside a weight without changing it: biases, a router's own tensors, and the scales
-# of activations and of the KV cache, which mirgen does not quantize.
+# of activations and of the KV cache, which mirgen finds anew or does not quantize.
 _BYSTANDER = re.compile(
-    r"[._](bias|weight_shape|e_score_correction_bias|expert_bias"
+    r"[._](bias|weight_shape|e_score_correction_bias|expert_bias|activation_scale"
     r"|(input|output|q|k|v)_(global_scale|scale|zero_point|bias))"
 )
 # A plain weight's module may hold anything, so only the marks of a quantizer or an adapter count.
@@ -50,31 +34,67 @@ class StoredWeights:
 
     def __init__(self, tensors: TensorFiles, config: ModelConfig) -> None:
         self._tensors, self._config = tensors, config
-        self._convention = _CONVENTIONS.get(config.method or "")
 
-    def weight(self, name: str, part: range | None = None) -> Any:
+    def scheme(self, name: str) -> Scheme | None:
+        return self._config.quantization.stored(name, self._tensors)
+
+    def weight(self, name: str, part: range | None = None, transposed: bool = False) -> Any:
+        """`part` picks matrices of a bank, and `transposed` says that they are stored as [K, N]."""
+        weight, columns = self.ordered(name, part, transposed)
+        if columns is not None:
+            raise mg.MirgenError(
+                f"a QuantizedTensor cannot hold the groups that {self._groups(name)} scatters; "
+                "Checkpoint.linear and Checkpoint.moe apply it"
+            )
+        return weight
+
+    def ordered(self, name: str, part: range | None = None, transposed: bool = False) -> Ordered:
         self.check_rotations(name)
         if len(values := self.values(name)) > 1:
             raise mg.MirgenError(f"{name} is stored twice: as {' and '.join(values)}")
-        is_quantized = self._is_quantized(name)
-        weight = self._quantized(name, part) if is_quantized else self._plain(name, part)
-        others = self._tensors.under(name)
-        self.check_understood(
-            name, [one for one in others if is_quantized or _MARK.fullmatch(one[len(name) :])]
-        )
-        return weight
+        if (scheme := self.scheme(name)) is None:
+            weight = self._plain(name, part)
+            self.check_plain(name)
+            return Ordered(weight.swapaxes(1, 2) if transposed else weight)
+        ordered = self._quantized(name, scheme, part, transposed)
+        self.check_understood(name, self._tensors.under(name))
+        return ordered
+
+    def check_plain(self, name: str) -> None:
+        marks = [one for one in self._tensors.under(name) if _MARK.fullmatch(one[len(name) :])]
+        self.check_understood(name, marks)
+
+    def modules(self) -> list[str]:
+        """Those that hold a matrix or a quantizer's scales, apart from routed experts."""
+        found = set()
+        for tensor in self._tensors.files:
+            module, dot, suffix = tensor.rpartition(".")
+            if module and module not in found and not IN_EXPERTS.match(tensor):
+                is_matrix = dot + suffix in VALUES and len(self._tensors[tensor].shape) == 2
+                if is_matrix or self.scheme(module):
+                    found.add(module)
+        return sorted(found)
+
+    def bias(self, name: str) -> str | None:
+        """The tensor that holds it."""
+        biases = [one for one in (f"{name}_bias", f"{name}.bias") if one in self._tensors]
+        if len(biases) > 1:
+            raise mg.MirgenError(f"the bias of {name} is stored twice: as {' and '.join(biases)}")
+        return next(iter(biases), None)
 
     def input_scale(self, name: str) -> np.ndarray:
-        if self._convention is None or self._convention.input_scale is None:
+        schemes = filter(None, [self.scheme(name), *self._config.quantization.schemes])
+        if not (fields := [one.input_scale for one in schemes if one.input_scale]):
             raise mg.MirgenError(f"{name} has no input scale, since this checkpoint stores none")
-        return self._factor(name + self._convention.input_scale, self._convention.divides)
+        field = next((one for one in fields if one.find(name, self._tensors)), fields[0])
+        return np.asarray(field.as_factor(self._factor(name, field)))
 
     def values(self, name: str) -> list[str]:
         """The tensors that could hold a weight's values."""
-        return [name + suffix for suffix in _VALUES if name + suffix in self._tensors]
+        return [name + suffix for suffix in VALUES if name + suffix in self._tensors]
 
     def has(self, name: str) -> bool:
-        return self._is_quantized(name) or bool(self.values(name))
+        return bool(self.values(name) or self.scheme(name))
 
     def check_rotations(self, name: str) -> None:
         for rotation in self._config.rotations:
@@ -82,70 +102,76 @@ class StoredWeights:
                 raise rotation.refusal(name)
 
     def check_understood(self, name: str, tensors: list[str]) -> None:
-        """Refuses any of a weight's `tensors` that `weight` would pass over."""
-        applied = list(_VALUES)
-        if self._convention and self._config.format and self._is_quantized(name):
-            applied.append(self._convention.scales)
-            if self._config.format.global_scale and self._convention.global_scale:
-                applied.append(self._convention.global_scale)
+        """Refuses any of a weight's `tensors` that `ordered` would pass over."""
+        fields = scheme.fields.values() if (scheme := self.scheme(name)) else ()
+        applied = {*self.values(name), *(one.find(name, self._tensors) for one in fields)}
         for tensor in tensors:
-            suffix = tensor.removeprefix(name)
-            if not (suffix in applied or _BYSTANDER.fullmatch(suffix) or self._is_neutral(tensor)):
+            is_known = tensor in applied or _BYSTANDER.fullmatch(tensor.removeprefix(name))
+            if not (is_known or self._is_neutral(tensor)):
                 raise unknown_tensor(name, tensor)
 
+    def _groups(self, name: str) -> str:
+        return next(one for one in self._tensors.under(name) if one.endswith("g_idx"))
+
     def _is_neutral(self, tensor: str) -> bool:
-        """Whether it is a zero point of 0, or the columns' natural order."""
-        if tensor.endswith(".weight_zero_point"):
-            return not self._tensors.read(tensor).astype(np.float32).any()
-        block = self._config.format and self._config.format.block_columns
-        if tensor.endswith(".weight_g_idx") and block:
-            groups = self._tensors.read(tensor).reshape(-1)
-            return np.array_equal(groups, np.arange(groups.size) // block)
-        return False
+        is_zero_point = tensor.endswith(".weight_zero_point")
+        return is_zero_point and not self._tensors.read(tensor).astype(np.float32).any()
 
-    def _is_quantized(self, name: str) -> bool:
-        return self._convention is not None and name + self._convention.scales in self._tensors
-
-    def _quantized(self, name: str, part: range | None) -> mg.QuantizedTensor[Any]:
-        convention, format = self._convention, self._config.format
-        assert convention is not None
-        assert format is not None
-        if f"{name}.biases" in self._tensors:
-            raise mg.MirgenError(f"{name} is in MLX's affine mode, which is not supported")
-        # compressed-tensors has nothing to pack in a format of whole bytes.
-        suffix = ".weight" if format is mg.mxfp8 else convention.values
-        data = self._tensors.read(name + suffix, part)
-        if suffix == "_blocks":
-            data = data.reshape(*data.shape[:-2], -1)
-        scales = self._tensors.read(name + convention.scales, part)
-        factor = None
-        if format.global_scale and convention.global_scale:
-            factor = self._factor(name + convention.global_scale, convention.divides)
-            if part is not None and factor.size > 1:
-                factor = factor[part.start : part.stop]
+    def _quantized(
+        self, name: str, scheme: Scheme, part: range | None, transposed: bool
+    ) -> Ordered:
+        stored = {}
+        for role, field in scheme.fields.items():
+            if role == "global_scale":
+                stored[role] = self._factor(name, field, part)
+            elif role != "groups" or field.find(name, self._tensors):
+                array = self._read(name, field, part)
+                stored[role] = array.swapaxes(1, 2) if transposed and array.ndim == 3 else array
         try:
-            return mg.QuantizedTensor(format, data, scales, factor)
+            ordered = scheme.assemble(stored)
+            self._check_shape(f"{name}.weight_shape", ordered.weight.shape)
         except mg.MirgenError as error:
-            raise mg.MirgenError(f"{name} is not valid {format}: {error}") from None
+            raise mg.MirgenError(f"{name} is not valid {scheme.format}: {error}") from None
+        return ordered
+
+    def _check_shape(self, tensor: str, shape: tuple[int, ...]) -> None:
+        """Packing pads a row to whole words, and the padding would count as columns."""
+        stated = self._tensors.read(tensor).tolist() if tensor in self._tensors else None
+        if stated is not None and len(shape) == 2 and stated != list(shape):
+            raise mg.MirgenError(f"its weight_shape is {stated}, but its codes have {shape}")
+
+    def _read(self, name: str, field: Field, part: range | None) -> np.ndarray:
+        tensor = field.find(name, self._tensors) or name + field.suffixes[0]
+        dtype, shape = self._tensors[tensor]
+        if dtype not in field.dtypes:
+            raise mg.MirgenError(f"{tensor} is {dtype}, but must be {either(field.dtypes)}")
+        # One number may serve all the matrices of a bank.
+        return self._tensors.read(tensor, part if math.prod(shape) > 1 else None)
 
     def _plain(self, name: str, part: range | None) -> np.ndarray:
         array = self._tensors.read(next(iter(self.values(name)), f"{name}.weight"), part)
         if array.dtype.itemsize == 1 or array.dtype in (np.uint32, np.int32):
-            convention = self._convention
-            lacking = (
-                name + convention.scales if convention else "quantization method in the config"
-            )
+            schemes = self._config.quantization.schemes
+            scales = dict.fromkeys(name + one.scales.suffixes[0] for one in schemes)
+            lacking = " or ".join(scales) or "quantization method in the config"
             raise mg.MirgenError(f"{name} is quantized, but has no {lacking}")
         return array
 
-    def _factor(self, name: str, divides: bool) -> np.ndarray:
-        stored = self._tensors.read(name).astype(np.float32).reshape(-1)
+    def _factor(self, name: str, field: Field, part: range | None = None) -> np.ndarray:
+        """As it is stored, once it is known to be of use."""
+        stored = self._read(name, field, part).reshape(-1)
         with np.errstate(all="ignore"):
-            factor = 1 / stored if divides else stored
+            factor = field.as_factor(stored)
         if (bad := ~(np.isfinite(factor) & (factor > 0))).any():
-            raise mg.MirgenError(f"{name} is {stored[bad][0]}, but must be finite and positive")
-        return factor
+            tensor = field.find(name, self._tensors)
+            raise mg.MirgenError(f"{tensor} is {stored[bad][0]}, but must be finite and positive")
+        return stored
 
 
 def unknown_tensor(module: str, tensor: str) -> mg.MirgenError:
     return mg.MirgenError(f"cannot compute {module}: mirgen does not apply the tensor {tensor}")
+
+
+def module_of(tensor: str) -> str:
+    """The module whose values a tensor holds, if it holds any."""
+    return next((tensor.removesuffix(one) for one in VALUES[1:] if tensor.endswith(one)), tensor)

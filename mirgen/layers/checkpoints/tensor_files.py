@@ -12,6 +12,7 @@ import numpy as np
 
 from mirgen.errors import MirgenError
 from mirgen.layers.checkpoints.model_paths import unreadable
+from mirgen.layers.checkpoints.schemes import Header
 from mirgen.layers.checkpoints.settings import read_json
 
 _TYPES = {
@@ -20,6 +21,7 @@ _TYPES = {
     "F32": np.float32,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E8M0": np.uint8,
+    "BOOL": np.bool_,
     "U8": np.uint8,
     "I8": np.int8,
     "U32": np.uint32,
@@ -28,11 +30,15 @@ _TYPES = {
 }
 
 
+def numpy_type(name: str) -> np.dtype[Any]:
+    return np.dtype(_TYPES[name])
+
+
 class TensorFiles:
     """A shard that an index lists is not opened until one of its tensors is asked for."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._shards: dict[Path, _Shard] = {}
         # The later files that hold a tensor again. An index leaves no such doubt.
         self._copies: dict[str, list[Path]] = {}
@@ -52,8 +58,9 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._holder(name).entries[name]["shape"])
+    def __getitem__(self, name: str) -> Header:
+        entry = self._holder(name).entries[name]
+        return Header(entry["dtype"], tuple(entry["shape"]))
 
     def read(self, name: str, part: range | None = None) -> np.ndarray:
         """A tensor, or a part of its first axis."""
@@ -70,6 +77,13 @@ class TensorFiles:
                 )
         return array
 
+    def check(self, names: list[str]) -> None:
+        """Raises what reading them would."""
+        for name in names:
+            self._holder(name)
+            if name in self._copies:
+                self.read(name)
+
     def under(self, module: str) -> list[str]:
         """The tensors of a module, and of those that it holds."""
         # "/" follows "." in ASCII.
@@ -82,7 +96,7 @@ class TensorFiles:
 
     def _holder(self, name: str) -> "_Shard":
         if name not in self.files:
-            raise MirgenError(f"{self._folder} has no tensor {name}")
+            raise MirgenError(f"{self.folder} has no tensor {name}")
         shard = self._shard(self.files[name])
         if name not in shard.entries:
             raise MirgenError(f"{self.files[name]} has no tensor {name}, though the index says so")
@@ -116,10 +130,12 @@ class _Shard:
             raise unreadable(file, f"is cut short or damaged ({error})") from None
 
     def read(self, name: str, part: range | None) -> np.ndarray:
+        if part is not None and part.step > 1:
+            return np.concat([self.read(name, range(one, one + 1)) for one in part])
         entry = self.entries[name]
         if entry["dtype"] not in _TYPES:
             raise MirgenError(f"{name} is {entry['dtype']}, which is not supported")
-        dtype, shape = np.dtype(_TYPES[entry["dtype"]]), entry["shape"]
+        dtype, shape = numpy_type(entry["dtype"]), entry["shape"]
         offset = self._start + entry["data_offsets"][0]
         if part is not None:
             if not shape or part.stop > shape[0]:

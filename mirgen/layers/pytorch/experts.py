@@ -1,13 +1,15 @@
 """The experts of a transformers model on mirgen. Importing this imports PyTorch."""
 
 import copy
+from functools import partial
 from typing import Any
 
+import attrs
 import torch
 from transformers.integrations.moe import ExpertsInterface
 
 import mirgen as mg
-from mirgen.layers.activations import GeGLU, SquaredReLU, SwiGLU
+from mirgen.layers.activations import GeGLU, LateClampedSwiGLU, SquaredReLU, SwiGLU
 from mirgen.layers.checkpoints.arithmetic import KnownActivation, read_arithmetic
 from mirgen.layers.checkpoints.config_keys import keys_of
 from mirgen.layers.checkpoints.families import Refusal
@@ -19,36 +21,65 @@ _IMPLEMENTATION = "mirgen"
 _UNDERSTOOD_FLAGS = ("has_gate", "has_bias")
 
 
+@attrs.frozen
+class Layout:
+    """What `ExpertsInterface` says of a module. The defaults are those of Llama 4, outside it."""
+
+    has_gate: bool = True
+    has_bias: bool = False
+    is_transposed: bool = True
+    is_concatenated: bool = True
+
+    @classmethod
+    def of(cls, module: Any) -> "Layout":
+        names = () if _is_llama4(module) else attrs.fields_dict(cls)
+        return cls(**{name: getattr(module, name) for name in names})
+
+    @property
+    def weight_names(self) -> tuple[str, str]:
+        return "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
+
+
+def _is_llama4(module: Any) -> bool:
+    return type(module).__name__ == "Llama4TextExperts"
+
+
 def is_experts(module: Any) -> bool:
-    """Whether it goes through `ExpertsInterface`, and still has its weights."""
-    return hasattr(module, "is_concatenated") and hasattr(module, "down_proj")
+    """Whether mirgen can take its place, and it still has its weights."""
+    is_known = hasattr(module, "is_concatenated") or _is_llama4(module)
+    return is_known and hasattr(module, "down_proj")
 
 
 def experts_problem(module: Any) -> str | None:
     """What the module computes that `MoE` does not."""
-    weights = _weight_names(module)
-    understood = [*weights, *(f"{name}_bias" for name in weights if module.has_bias)]
+    layout = Layout.of(module)
+    weights = layout.weight_names
+    understood = [*weights, *(f"{name}_bias" for name in weights if layout.has_bias)]
     tensors = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     flags = [name for name, value in vars(module).items() if name.startswith("has_") and value]
     if unknown := [
         one for one in (*tensors, *flags) if one not in (*understood, *_UNDERSTOOD_FLAGS)
     ]:
         return f"has {unknown[0]}, which mirgen does not apply"
-    return None if _activation(module) else "has an activation that mirgen lacks"
+    return None if activation_of(module) else "has an activation that mirgen lacks"
 
 
-def convert_experts(module: Any, format: mg.Format | None) -> None:
+def install_experts(root: Any, name: str, layer: MoE) -> None:
     """The module is changed only once its layer is known to run."""
-    layer = _layer(module, format)
-    stated = (getattr(module.config, key, None) for key in keys_of("top_k"))
-    layer.workspace_bytes(1, next((one for one in stated if isinstance(one, int)), 1))
-    # With a config of its own, no later change to the model's can bring back code that needs the
-    # weights, and experts that are skipped keep their implementation.
-    config = copy.deepcopy(module.config)
-    config._experts_implementation = _IMPLEMENTATION
-    module.mirgen_layer, module.config = layer, config
-    for name in _weight_names(module):
-        delattr(module, name)
+    module, block = root.get_submodule(name), root.get_submodule(name.rpartition(".")[0])
+    if _is_llama4(module):
+        layer.workspace_bytes(1, block.top_k)
+        block.forward, module.forward = partial(_run_llama4, block), partial(_run, module)
+    else:
+        stated = (getattr(module.config, key, None) for key in keys_of("top_k"))
+        layer.workspace_bytes(1, next((one for one in stated if isinstance(one, int)), 1))
+        # With a config of its own, no later change to the model's can bring back code that needs
+        # the weights, and experts that are skipped keep their implementation.
+        module.config = copy.deepcopy(module.config)
+        module.config._experts_implementation = _IMPLEMENTATION
+    module.mirgen_layer = layer
+    for weight in Layout.of(module).weight_names:
+        delattr(module, weight)
 
 
 def _run(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
@@ -62,40 +93,53 @@ def _run(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) 
 ExpertsInterface.register(_IMPLEMENTATION, _run)
 
 
-def _weight_names(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+def _run_llama4(block: Any, hidden_states: Any) -> tuple[Any, Any]:
+    """Its own code gives every token to every expert, with a weight of 0 for most."""
+    x = hidden_states.flatten(end_dim=-2)
+    scores, logits = block.router(x)
+    weights, ids = scores.topk(block.top_k)
+    return block.shared_expert(x) + block.experts(x, ids, weights), logits
 
 
-def _layer(module: Any, format: mg.Format | None) -> MoE:
-    names, interleaved = _weight_names(module), not module.is_concatenated
+def layer_of(module: Any, format: mg.Format | None) -> MoE:
+    layout = Layout.of(module)
+    names, interleaved = layout.weight_names, not layout.is_concatenated
     first, down = (getattr(module, name) for name in names)
-    if module.is_transposed:
+    if layout.is_transposed:
         first, down = first.mT, down.mT
     first_bias, down_bias = (getattr(module, f"{name}_bias", None) for name in names)
-    gate_bias, up_bias = None, first_bias
-    if module.has_gate:
-        gate, up = (quantized(one, format) for one in gate_and_up(first, interleaved))
+    gate, up, gate_bias, up_bias = None, first, None, first_bias
+    if layout.has_gate:
+        gate, up = gate_and_up(first, interleaved)
         if first_bias is not None:
             gate_bias, up_bias = gate_and_up(first_bias, interleaved)
-    else:
-        gate = up = mg.pack(quantized(first, format))
-    activation = _activation(module)
+    activation = activation_of(module)
     assert activation is not None
-    return MoE(gate, up, quantized(down, format), gate_bias, up_bias, down_bias, activation)
+    return MoE(
+        *(None if one is None else quantized(one, format) for one in (gate, up, down)),
+        gate_bias=gate_bias,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        activation=activation,
+        routing_on_input=_is_llama4(module),
+    )
 
 
-def _activation(module: Any) -> KnownActivation | None:
+def activation_of(module: Any) -> KnownActivation | None:
     """The config only suggests one. What the module computes decides."""
+    layout = Layout.of(module)
     # Fine steps where the functions bend, and magnitudes beyond any limit.
     magnitudes = torch.cat([torch.arange(0.25, 8, 0.25), 2.0 ** torch.arange(3, 17)]).float()
     samples = torch.cat([-magnitudes, magnitudes]).to(module.down_proj.device)
     gate, up = torch.meshgrid(samples, samples, indexing="ij")
-    candidates: list[KnownActivation | Refusal]
-    if module.has_gate:
-        both = torch.stack([gate, up], dim=-2 if module.is_concatenated else -1).flatten(-2)
+    candidates: list[KnownActivation | Refusal] = [SwiGLU(), GeGLU(), SwiGLU(1.702, 7, 1)]
+    if _is_llama4(module):
+        theirs = module.act_fn(gate) * up
+    elif layout.has_gate:
+        both = torch.stack([gate, up], dim=-2 if layout.is_concatenated else -1).flatten(-2)
         theirs = module._apply_gate(both)
-        stated = read_arithmetic(module.config.to_dict()).activation
-        candidates = [SwiGLU(), GeGLU(), SwiGLU(1.702, 7, 1), stated]
+        stated = read_arithmetic(module.config.to_dict())
+        candidates += [stated.activation, *map(LateClampedSwiGLU, filter(None, stated.late_limits))]
     else:
         theirs, candidates = module.act_fn(up), [SquaredReLU()]
     for one in candidates:
@@ -113,5 +157,8 @@ def _evaluate(activation: KnownActivation, gate: Any, up: Any) -> Any:
     if isinstance(activation, GeGLU):
         return torch.nn.functional.gelu(gate, approximate="tanh") * up
     if limit := activation.limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        up = up.clamp(-limit, limit)
+    if isinstance(activation, LateClampedSwiGLU):
+        return torch.nn.functional.silu(gate).clamp(max=limit) * up
+    gate = gate.clamp(max=limit) if limit else gate
     return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_shift)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
+from transformers.pytorch_utils import Conv1D
 
 import mirgen as mg
 from mirgen import ops
@@ -20,17 +21,50 @@ def quantized(weight: Any, format: mg.Format | None) -> Any:
     return ops.quantize(weight.contiguous(), format, global_scale, bank=weight.ndim == 3)
 
 
+def is_linear(module: Any) -> bool:
+    return isinstance(module, torch.nn.Linear | Conv1D)
+
+
+def matrix_of(module: Any) -> Any:
+    """Its weight as `[N, K]`."""
+    return module.weight.T if isinstance(module, Conv1D) else module.weight
+
+
+def is_only_a_product(module: Any) -> bool:
+    """A subclass may compute something else, so one with a `forward` of its own is tried out."""
+    if type(module).forward in (torch.nn.Linear.forward, Conv1D.forward):
+        return True
+    if module.state_dict().keys() - {"weight", "bias"}:
+        return False
+    # On a few rows of the weight's width, since the real one may be large or not yet loaded.
+    rows, columns = min(len(matrix_of(module)), 8), matrix_of(module).shape[1]
+    random = torch.Generator().manual_seed(0)
+    weight, x, bias = (
+        torch.randn(shape, generator=random) for shape in ((rows, columns), (2, 3, columns), rows)
+    )
+    tensors = {"weight": weight} | ({} if module.bias is None else {"bias": bias})
+    x = x * torch.tensor([1e-2, 1, 1e3])[:, None]
+    try:
+        theirs = torch.func.functional_call(module, tensors, (x,))
+        ours = torch.nn.functional.linear(x, weight, tensors.get("bias"))
+        return bool(theirs.shape == ours.shape and (theirs - ours).norm() <= 1e-5 * ours.norm())
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False
+
+
 class TorchLinear(torch.nn.Module):  # type: ignore[misc]
     """It keeps `weight` and `bias`, since models read them: mostly for a type, some for values."""
 
-    def __init__(self, original: Any, format: mg.Format | None) -> None:
+    def __init__(self, original: Any, layer: Linear, device: Any) -> None:
         super().__init__()
-        self.in_features, self.out_features = original.in_features, original.out_features
-        self._dtype, self._device = original.weight.dtype, original.weight.device
-        self._format = format
-        self.layer = Linear(quantized(original.weight, format), original.bias)
+        self.out_features, self.in_features = shape = tuple(matrix_of(original).shape)
+        if tuple(layer.weight.shape) != shape:
+            raise mg.MirgenError(f"it has shape {layer.weight.shape}, but the model needs {shape}")
+        self._dtype, self._device = original.weight.dtype, device
+        self._is_transposed = isinstance(original, Conv1D)
+        self.layer = layer
         # Planning a call finds any limit now, and not once the original is gone.
-        mg.workspace_bytes(self.layer, original.weight.new_empty(1, self.in_features))
+        mg.workspace_bytes(layer, torch.empty(1, shape[1], dtype=self._dtype, device=device))
 
     def forward(self, x: Any) -> Any:
         return self.layer(x.contiguous())
@@ -42,19 +76,31 @@ class TorchLinear(torch.nn.Module):  # type: ignore[misc]
     @property
     def weight(self) -> Any:
         held = self.layer.weight
-        return _DecodedOnUse(self) if isinstance(held, mg.QuantizedTensor) else held
+        weight = _DecodedOnUse(self) if isinstance(held, mg.QuantizedTensor) else held
+        return weight.T if self._is_transposed and weight is held else weight
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return (self.out_features, self.in_features)[:: -1 if self._is_transposed else 1]
 
     def _decode(self) -> Any:
-        """Only a product can read the packed layout, so this multiplies by the identity."""
-        columns = torch.arange(self.in_features, device=self._device)
-        parts = [
-            ops.linear((some[:, None] == columns).to(self._dtype), self.layer.weight).T
-            for some in columns.split(_COLUMNS_DECODED_AT_ONCE)
-        ]
-        return torch.cat(parts, dim=1)
+        weight = decoded(self.layer, self._dtype, self._device)
+        return weight.T if self._is_transposed else weight
 
     def _encode(self, weight: Any) -> None:
-        self.layer = Linear(quantized(weight, self._format), self.bias)
+        matrix = quantized(weight.T if self._is_transposed else weight, self.layer.weight.format)
+        self.layer = Linear(matrix, self.bias, input_format=self.layer.input_format)
+
+
+def decoded(layer: Linear, dtype: Any, device: Any) -> Any:
+    """Only a product can read the packed layout, so this multiplies by the identity."""
+    places = torch.arange(layer.weight.shape[1], device=device)
+    columns = places if layer.columns is None else layer.columns
+    parts = [
+        ops.linear((some[:, None] == columns).to(dtype), layer.weight).T
+        for some in places.split(_COLUMNS_DECODED_AT_ONCE)
+    ]
+    return torch.cat(parts, dim=1)
 
 
 class _DecodedOnUse(torch.Tensor):  # type: ignore[misc]
@@ -64,8 +110,8 @@ class _DecodedOnUse(torch.Tensor):  # type: ignore[misc]
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, owner: TorchLinear) -> Any:
-        shape = owner.out_features, owner.in_features
-        self = cls._make_wrapper_subclass(cls, shape, dtype=owner._dtype, device=owner._device)
+        options = {"dtype": owner._dtype, "device": owner._device}
+        self = cls._make_wrapper_subclass(cls, owner._shape, **options)
         self.owner = owner
         return self
 

@@ -1,0 +1,1 @@
+"""The vLLM plug-in, which `mirgen_vllm` loads. Importing its modules imports vLLM."""
