@@ -45,6 +45,9 @@ def write_models(folder, family, quantizer, **settings):
 def _settings(quantizer, names):
     if quantizer == "gpt-oss":
         return {"quant_method": "mxfp4", "modules_to_not_convert": ["*.self_attn", "lm_head"]}
+    if quantizer.startswith(("fp8", "awq")):
+        routers = [name.removesuffix(".weight") for name in names if name.endswith("gate.weight")]
+        return QUANTIZERS[quantizer][0] | {"modules_to_not_convert": routers}
     if quantizer != "modelopt-mixed":
         return QUANTIZERS[quantizer][0]
     modules = [match[1] for match in map(_PRODUCT.fullmatch, names) if match]
@@ -78,13 +81,16 @@ def log_probabilities(model, texts=PROMPTS):
     return logits.float().log_softmax(-1).cpu().numpy()
 
 
-def assert_agree(ours, plain_folder, quantizer, texts=PROMPTS):
-    """With transformers in f32, by each position's RMS error. The values spread by about 1."""
+def _tolerance(quantizer):
+    quantizes_rows = "fp8" in quantizer or quantizer in ("compressed-w8a8", "modelopt-mixed")
+    return 0.1 if quantizes_rows else 0.02
+
+
+def errors_of(ours, plain_folder, quantizer, texts=PROMPTS):
+    """Each position's RMS error against transformers in f32. The values spread by about 1."""
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     auto = transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(plain_folder, dtype=torch.float32, **options)
-    quantizes_rows = "fp8" in quantizer or quantizer in ("compressed-w8a8", "modelopt-mixed")
-    tolerance, gaps = 0.1 if quantizes_rows else 0.02, [np.inf]
+    model, gaps = auto.from_pretrained(plain_folder, dtype=torch.float32, **options), [np.inf]
 
     def note_gap(router, arguments, _):
         logits = torch.nn.functional.linear(
@@ -100,9 +106,14 @@ def assert_agree(ours, plain_folder, quantizer, texts=PROMPTS):
     errors = np.sqrt(((ours - theirs) ** 2).mean(-1))
     # A near tie in the router may pick another expert, which no tolerance covers. Only the last
     # layer has experts, so other positions do not feel it.
-    errors = errors[np.broadcast_to(gaps[-1] > 2 * tolerance, errors.shape)]
+    errors = errors[np.broadcast_to(gaps[-1] > 2 * _tolerance(quantizer), errors.shape)]
     print(f"{len(errors)} positions: median {np.median(errors):.4f}, largest {errors.max():.4f}")
     assert len(errors) > 24
     assert theirs.std(-1).min() > 0.5
-    assert errors.max() < tolerance
+    return errors
+
+
+def assert_agree(ours, plain_folder, quantizer, texts=PROMPTS):
+    errors = errors_of(ours, plain_folder, quantizer, texts)
+    assert errors.max() < _tolerance(quantizer)
     return errors

@@ -1,8 +1,9 @@
-"""Runs a small model in vLLM. As a script, it takes a folder, options as JSON and a result's path."""
+"""Runs a small model in vLLM, in this process or as a script in another."""
 
 import gc
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,14 @@ os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND=
 PROMPT_LENGTH, TEXT_LENGTH, VOCABULARY = 8, 16, 128
 
 
+def import_model_class(folder):
+    """vLLM would otherwise do so in another process, which takes 20 s."""
+    from vllm import ModelRegistry
+
+    [name] = json.loads(Path(folder, "config.json").read_text())["architectures"]
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
 def start(folder, **options):
     import torch
     import vllm
@@ -25,9 +34,7 @@ def start(folder, **options):
     # vLLM's own rendezvous listens on every interface.
     for executor in (multiproc_executor, uniproc_executor):
         executor.get_distributed_init_method = lambda *_: f"file://{tempfile.mkdtemp()}/store"
-    # It would otherwise import the model's class in another process, which takes 20 s.
-    [name] = json.loads(Path(folder, "config.json").read_text())["architectures"]
-    vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
+    import_model_class(folder)
     usual = {"quantization": "mirgen", "enforce_eager": True, "skip_tokenizer_init": True}
     usual |= {"max_model_len": 32, "max_num_batched_tokens": 32, "max_num_seqs": 4}
     usual |= {"kv_cache_memory_bytes": 2**24, "gpu_memory_utilization": 0.01}
@@ -64,8 +71,22 @@ def serve(folder, **options):
         cleanup_dist_env_and_memory()
     texts = [[*one.prompt_token_ids, *one.outputs[0].token_ids[:-1]] for one in results]
     steps = [[*one.prompt_logprobs[1:], *one.outputs[0].logprobs] for one in results]
-    values = [[[step[token].logprob for token in range(VOCABULARY)] for step in one] for one in steps]
+    values = [
+        [[step[token].logprob for token in range(VOCABULARY)] for step in one] for one in steps
+    ]
     return np.array(texts), np.array(values, np.float32)
+
+
+def serve_apart(folder, environment, **options):
+    """In a process of its own. Also returns its log."""
+    result = folder.parent / "result.npz"
+    command = [sys.executable, __file__, folder, json.dumps(options), result]
+    process = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
+    log = process.stdout + process.stderr
+    assert not process.returncode, log[-8000:]
+    return *np.load(result).values(), log
 
 
 if __name__ == "__main__":

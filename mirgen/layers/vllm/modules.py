@@ -59,6 +59,9 @@ class Modules:
             for name, one in metadata.items()
             if name != "__metadata__" and not _LATER_EXPERT.search(name)
         }
+        if stated.get("quant_method") == "gpt_oss_mxfp4":
+            # vLLM has renamed it.
+            stated = stated | {"quant_method": "mxfp4"}
         settings = with_text_section(settings) | {"quantization_config": stated}
         try:
             if settings.get("model_type") == "deepseek_v4":

@@ -1,0 +1,1 @@
+"""Whole models in vLLM, on its own kernels and on mirgen's."""

@@ -1,0 +1,72 @@
+"""Times whole models in vLLM, on its own kernels and on mirgen's, and prints a Markdown table."""
+
+import argparse
+import json
+import multiprocessing
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.serving import engine
+from benchmarks.serving.models import MODELS, Model
+
+# The two round differently, so a near tie among the logits may fall either way.
+_LEAST_AGREEMENT = 0.75
+
+
+def compare(
+    model: Model,
+    sides: dict[str, dict[str, Any]],
+    work: tuple[engine.Work, ...] = engine.WORK,
+    when_ready: Callable[[], object] = lambda: None,
+) -> list[str]:
+    """The table's rows. The engines start together, and are timed one at a time."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    for options in sides.values():
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=engine.run, args=(model, options, work, theirs)))
+        processes[-1].start()
+        theirs.close()
+        pipes.append(ours)
+    try:
+        texts, times = [pipe.recv() for pipe in pipes], []
+        when_ready()
+        for pipe in pipes:
+            pipe.send(None)
+            times.append(pipe.recv())
+    except EOFError:
+        sys.exit(f"An engine for {model.title} has stopped; its error is above.")
+    finally:
+        for process in processes:
+            process.terminate()
+    rows = []
+    for one in work:
+        stock, ours = (own[one.title] for own in times)
+        rows.append(
+            f"| {model.title} | {one.title} | {stock:.2f} | {ours:.2f} | {stock / ours:.2f} |"
+        )
+    first, second = ([text[0] for own in side.values() for text in own] for side in texts)
+    same = sum(one == other for one, other in zip(first, second, strict=True))
+    verdict = "" if same >= _LEAST_AGREEMENT * len(first) else ": FAILED"
+    return [*rows, f"| {model.title} | the same next token | | {same} of {len(first)}{verdict} | |"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.serving", description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"{', '.join(MODELS)}; or all")
+    parser.add_argument(
+        "--stock", type=json.loads, default={}, metavar="JSON", help="options for vLLM's own side"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(MODELS):
+        parser.error(f"there is no model {unknown.pop()!r}; choose from {', '.join(MODELS)}")
+    sides = {"vLLM": arguments.stock, "mirgen": {"quantization": "mirgen"}}
+    rows = [row for name in arguments.models or MODELS for row in compare(MODELS[name], sides)]
+    print(
+        "| Model | Work | vLLM (ms) | mirgen (ms) | Speed / vLLM |", "|-|-|-|-|-|", *rows, sep="\n"
+    )
+    sys.exit(any("FAILED" in row for row in rows))
+
+
+if __name__ == "__main__":
+    main()
