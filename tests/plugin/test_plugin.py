@@ -13,7 +13,7 @@ from vllm_support import serve, serve_apart
 
 import mirgen as mg
 
-pytest.importorskip("vllm")
+vllm = pytest.importorskip("vllm")
 
 import torch
 from model_support import assert_agree, write_models
@@ -72,6 +72,8 @@ def assert_warm_covers(folder, ranks, operators):
     ids=lambda one: one if isinstance(one, str) else "",
 )
 def test_one_rank(tmp_path, family, quantizer, operators):
+    if quantizer == "gptq-scattered" and not vllm.__version__.startswith("0.24"):
+        pytest.skip("later releases of vLLM refuse desc_act themselves")
     quantized, plain = write_models(tmp_path, family, quantizer)
     texts, ours = serve(quantized)
     assert_agree(ours, plain, quantizer, texts)

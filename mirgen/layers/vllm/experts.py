@@ -26,7 +26,7 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         self._stored, self._is_gpt_oss = stored, stored.method == "gpt-oss"
         self.summary = "expert", str(stored.scheme.format)
         self._activation = _activation(layer, self._is_gpt_oss)
-        self._first, self._step = _placement(layer.expert_map)
+        self._first, self._step = _placement(layer.expert_map_manager.expert_map)
         if reason := self._obstacle():
             raise UnsupportedError(reason)
         if not self._is_gpt_oss:
