@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "quantizer"),
     [
-        ("qwen2_moe", "modelopt-nvfp4"),
+        ("qwen2_moe", "modelopt-nvfp4-tied"),
         ("gpt_oss", "gpt-oss"),
         ("qwen2_moe", "fp8-block"),
         ("mixtral", "compressed-fp8"),
@@ -37,7 +37,7 @@ def test_it_is_as_near_to_transformers_as_vllms_own(tmp_path, family, quantizer)
     # Both had the same prompts.
     between = np.sqrt(((ours - theirs)[:, :8] ** 2).mean(-1))
     print(f"between them: median {np.median(between):.4f}")
-    assert np.median(between) < 2 * (np.median(errors) + np.median(stock_errors))
+    assert np.median(between) < 3 * np.median(errors)
 
 
 def test_graphed_and_again_from_the_compile_cache_with_no_compiling(tmp_path):

@@ -24,10 +24,10 @@ def scales_for(rng, shape, columns, spread, dtype):
     return (rng.uniform(0.5, 1.5, shape) / spread / columns**0.5).astype(dtype)
 
 
-def nvfp4(rng, rows, columns, compressed=False):
+def nvfp4(rng, rows, columns, compressed=False, same_factor=False):
     codes = rng.integers(0, 16, (rows, columns), np.uint8)
     scales = rng.uniform(32, 96, (rows, columns // 16)).astype(e4m3)
-    factor = scales_for(rng, (), columns, 3 * 64, f32)
+    factor = scales_for(np.random.default_rng(0) if same_factor else rng, (), columns, 3 * 64, f32)
     data = codes[:, 0::2] | codes[:, 1::2] << 4
     tensors = {".weight": data, ".weight_scale_2": factor, ".input_scale": f32(1)}
     if compressed:
@@ -131,6 +131,8 @@ _rows = partial(eight_bits, block=(1, None), scale=bf16)
 # The config's settings, and what makes a matrix.
 QUANTIZERS = {
     "modelopt-nvfp4": (modelopt("NVFP4", group_size=16), nvfp4),
+    # vLLM's own kernels keep one global scale for stacked matrices.
+    "modelopt-nvfp4-tied": (modelopt("NVFP4", group_size=16), partial(nvfp4, same_factor=True)),
     "modelopt-fp8": (modelopt("FP8"), partial(eight_bits, block=(None, None))),
     "fp8-block": (_FP8, _blocks),
     "fp8-ue8m0": (_FP8 | {"scale_fmt": "ue8m0"}, partial(_blocks, scale=ml_dtypes.float8_e8m0fnu)),
