@@ -12,8 +12,10 @@ import mirgen as mg
 
 from .common import any_ids, tokens
 
-top_k = mg.Dim("top_k", static=True, max=32)
-experts = mg.Dim("experts", max=4096)
+MAX_TOP_K, MAX_EXPERTS = 32, 4096
+
+top_k = mg.Dim("top_k", static=True, max=MAX_TOP_K)
+experts = mg.Dim("experts", max=MAX_EXPERTS)
 chunks = mg.Dim("chunks")
 
 expert_ids = mg.Tensor(any_ids, tokens, top_k)

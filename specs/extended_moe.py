@@ -8,7 +8,7 @@ import mirgen as mg
 
 from .common import activation as activation_type
 from .common import any_ids, hidden, optional_format, tokens
-from .dispatch import expert_ids, experts, first_id, moe_dispatch, top_k
+from .dispatch import MAX_EXPERTS, expert_ids, experts, first_id, moe_dispatch, top_k
 from .moe import (
     DISPATCHED,
     DOWN,
@@ -33,7 +33,7 @@ _columns = mg.Tensor(any_ids, experts, hidden, optional=True)
 def _dealt_ids(ids: mg.Value, first_expert: mg.Value, step: int) -> mg.Value:
     """Each id's place among every `step`-th expert, or -1."""
     past = ids - first_expert
-    is_dealt = (past >= 0) & (past < experts.max * step) & (past % step == 0)
+    is_dealt = (past >= 0) & (past < MAX_EXPERTS * step) & (past % step == 0)
     return mg.where(is_dealt, past // step, -1).to(mg.i32)
 
 

@@ -17,7 +17,7 @@ from mirgen.layers.checks import (
 )
 from mirgen.layers.packing import pack
 from mirgen.runtime.arrays import library_of
-from mirgen.specs.dispatch import experts, first_id
+from mirgen.specs.dispatch import MAX_EXPERTS, first_id
 
 _PLAIN_TYPES = {"bf16": mg.bf16, "f16": mg.f16}
 _MAX_STEP = 2**16
@@ -61,9 +61,8 @@ class MoE:
             _check_options(first_expert, expert_step, routing_on_input)
         except mg.MirgenError as error:
             raise mg.MirgenError(f"MoE: {error}") from None
-        self.gate, self.up, self.down = (
-            None if one is None else pack(one, input_format) for one in (gate, up, down)
-        )
+        self.gate = None if gate is None else pack(gate, input_format)
+        self.up, self.down = pack(up, input_format), pack(down, input_format)
         self.gate_bias, self.up_bias, self.down_bias, self.columns, self.up_columns = (
             None if one is None else pack(one) for one in (*biases, columns, up_columns)
         )
@@ -138,9 +137,9 @@ def _check_weights(
     second = check_weight("up", up, ("E", "I", "H"))
     third = check_weight("down", down, ("E", "H", "I"))
     count, intermediate, hidden = first.shape
-    if experts.max is not None and count > experts.max:
+    if count > MAX_EXPERTS:
         raise mg.MirgenError(
-            f"{first.name} has {count} experts, but may have at most {experts.max}"
+            f"{first.name} has {count} experts, but may have at most {MAX_EXPERTS}"
         )
     check_fit(second, first.shape, first)
     check_fit(third, (count, hidden, intermediate), first)

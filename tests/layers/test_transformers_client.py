@@ -144,12 +144,13 @@ def test_conv1d_and_a_subclass_of_linear(family, format):
     sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 96}
     eager = tiny_model(transformers.AutoConfig.for_model(family, **sizes))
     names = [name for name, one in eager.transformer.h.named_modules() if is_linear(one)]
-    for name in names:
-        matrix = matrix_of(eager.transformer.h.get_submodule(name)).normal_(std=1 / 8)
-        if format:
-            matrix.copy_(ops.dequantize(ops.quantize(matrix.contiguous(), format)))
+    matrices = [matrix_of(eager.transformer.h.get_submodule(name)) for name in names]
+    for matrix in matrices:
+        matrix.normal_(std=1 / 8)
     with warnings.catch_warnings(action="error"):
         model = convert(copy.deepcopy(eager), format)
+    for matrix in matrices if format else ():
+        matrix.copy_(ops.dequantize(ops.quantize(matrix.contiguous(), format)))
     assert len(names) == 4
     for name in names:
         ours, theirs = (one.transformer.h.get_submodule(name) for one in (model, eager))

@@ -17,6 +17,8 @@ from mirgen.backends.cache.cubins import is_cached
 from mirgen.backends.cuda.driver import gpu
 from mirgen.backends.emulator.device import Emulator
 from mirgen.layers import Checkpoint, Linear
+from mirgen.layers.checkpoints.model_variants import model_variants
+from mirgen.layers.checkpoints.vllm_shapes import Ranks
 
 pytest.importorskip("safetensors")
 
@@ -97,6 +99,28 @@ def test_a_folder_gives_shapes_that_its_config_does_not(prove):
     Linear(checkpoint.weight("qkv"), tensors["qkv.bias"])(x)
     Linear(table)(x)
     assert "0 compiled" in prove(".")
+
+
+@pytest.mark.parametrize(
+    "sample", ["awq", "compressed-tensors-w8a8", "fp8-block", "gptq-desc-act", "mlx-affine"]
+)
+def test_the_layers_of_other_formats_need_nothing_else(sample, prove):
+    checkpoint, name = Checkpoint(SAMPLES / sample, "cpu"), "model.layers.0.self_attn.q_proj"
+    for input_format in {None, checkpoint.input_format(name)}:
+        checkpoint.linear(name, input_format=input_format)(normal(3, 256))
+        layer = checkpoint.moe(0, range(1, 2), input_format=input_format)
+        layer(*random_inputs(3, hidden=256))
+    assert "0 compiled" in prove(SAMPLES / sample)
+
+
+def test_one_of_vllms_ranks_holds_its_share_of_latent_attention(tmp_path):
+    config = {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 2048}
+    config |= {"q_lora_rank": 384, "kv_lora_rank": 512, "v_head_dim": 128}
+    config |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    variants = model_variants(write_checkpoint(tmp_path, config), ranks=Ranks(2))
+    shapes = {(one.settings["out_features"], one.settings["in_features"]) for one in variants}
+    assert shapes == {(960, 1024), (768, 384), (1024, 512), (2048, 1024), (1024, 1024)}
 
 
 def test_a_grouped_router_is_warmed(prove):

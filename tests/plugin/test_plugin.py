@@ -13,9 +13,10 @@ from vllm_support import serve, serve_apart
 
 import mirgen as mg
 
-vllm = pytest.importorskip("vllm")
+pytest.importorskip("vllm")
 
 import torch
+import vllm
 from model_support import assert_agree, write_models
 from quantizer_support import nvfp4
 from safetensors.torch import load_file, save_file

@@ -55,8 +55,9 @@ def stored_shapes(folder: Path, config: ModelConfig) -> ModelShapes:
     stored = StoredWeights(tensors, config)
 
     def storage_of(module: str) -> Storage | None:
-        scheme = stored.scheme(module)
-        return scheme and Storage(scheme, tensors[scheme.scales.find(module, tensors) or ""].dtype)
+        if (scheme := stored.scheme(module)) is None:
+            return None
+        return Storage(scheme, tensors[str(scheme.scales.find(module, tensors))].dtype)
 
     matrices = []
     for module in stored.modules():
@@ -85,8 +86,8 @@ def usual_shapes(config: ModelConfig) -> ModelShapes:
     for name, rows in (spared | {"mlp.gate": config.experts}).items():
         for scheme in {None, quantization.stated(name)} if rows else ():
             has_bias = config.expert_bias and name not in spared
-            matrices.append(Matrix(name, rows or 0, hidden, scheme and Storage(scheme), has_bias))
-    dense = [one and Storage(one) for one in quantization.likely(routed=False)]
+            matrices.append(Matrix(name, rows or 0, hidden, _usual(scheme), has_bias))
+    dense = [_usual(one) for one in quantization.likely(routed=False)]
     # Quantizers often leave attention and shared experts alone.
     for number, storage in enumerate(dict.fromkeys([*dense, None])):
         sizes = [*_attention(config), *_mlp(config, "shared", config.shared_intermediate_size)]
@@ -97,7 +98,11 @@ def usual_shapes(config: ModelConfig) -> ModelShapes:
             if not storage or storage.format(columns).fits(columns)
         ]
     routed = quantization.likely(routed=True) if config.experts else []
-    return ModelShapes(tuple(matrices), frozenset(one and Storage(one) for one in routed))
+    return ModelShapes(tuple(matrices), frozenset(_usual(one) for one in routed))
+
+
+def _usual(scheme: Scheme | None) -> Storage | None:
+    return Storage(scheme) if scheme else None
 
 
 def _attention(config: ModelConfig) -> Iterator[tuple[str, int, int, bool]]:

@@ -22,7 +22,7 @@ from mirgen.layers.checkpoints.model_shapes import (
     stored_shapes,
     usual_shapes,
 )
-from mirgen.layers.checkpoints.vllm_shapes import Ranks
+from mirgen.layers.checkpoints.vllm_shapes import Ranks, check_family
 from mirgen.layers.packing import as_packed
 from mirgen.layers.stacking import stacked_format
 from mirgen.packages import load_package
@@ -48,6 +48,8 @@ def model_variants(
     try:
         if config.rotations:
             raise config.rotations[0].refusal("a layer")
+        if ranks:
+            check_family(config.model_type)
         shapes = stored_shapes(path, config) if has_weights(path) else usual_shapes(config)
         for name, settings in _Model(config, quantize, ranks).uses(shapes):
             launcher = find_launcher(name)
@@ -152,8 +154,9 @@ class _Model:
                 yield from self._loading(format, input_format, columns, bank=True)
                 settings[name] = as_packed(format, input_format) if format else dtype
                 settings[f"{name}_bias"] = dtype if config.expert_bias else None
-            options = {"input_format": input_format, "routing_on_input": family.routing_on_input}
-            options |= dict(zip(("columns", "up_columns"), order, strict=True))
+            options: dict[str, Any] = {"input_format": input_format}
+            options |= {"routing_on_input": family.routing_on_input}
+            options |= {"columns": order[0], "up_columns": order[1]}
             yield (
                 ("extended_moe", settings | options) if any(options.values()) else ("moe", settings)
             )

@@ -1,7 +1,7 @@
 """Which scheme each module of a checkpoint has."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 
@@ -10,7 +10,11 @@ from mirgen.layers.checkpoints.schemes import Headers, Scheme
 
 # Quantizers pass over these unless they are told otherwise, and some do not say so.
 _SPARED = re.compile(r"(.*\.)?(lm_head|head|\w*embed\w*|gate|router|shared_expert_gate)$")
-ROUTED = re.compile(r"\b(experts|switch_mlp)\b")
+_ROUTED = re.compile(r"\b(experts|switch_mlp)\b")
+
+
+def _as_set(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(names)
 
 
 @attrs.frozen
@@ -19,7 +23,7 @@ class Rule:
 
     scheme: Scheme | None
     # Each may be any run of the parts of a module's dotted name.
-    names: frozenset[str] = attrs.field(default=frozenset(), converter=frozenset)
+    names: frozenset[str] = attrs.field(default=frozenset(), converter=_as_set)
     patterns: tuple[re.Pattern[str], ...] = ()
 
     def covers(self, module: str) -> bool:
@@ -30,7 +34,7 @@ class Rule:
     def may_cover(self, routed: bool) -> bool:
         """Some routed experts, or else some other module, as far as its own words tell."""
         words = [*self.names, *(one.pattern for one in self.patterns)]
-        return any(bool(ROUTED.search(one.replace("\\b", "."))) == routed for one in words)
+        return any(bool(_ROUTED.search(one)) == routed for one in words)
 
 
 def patterns(texts: Iterable[str], key: str) -> tuple[re.Pattern[str], ...]:
@@ -44,7 +48,7 @@ def patterns(texts: Iterable[str], key: str) -> tuple[re.Pattern[str], ...]:
 class Quantization:
     method: str | None = None
     # The first that covers a module decides.
-    rules: tuple[Rule, ...] = attrs.field(default=(), converter=tuple)
+    rules: Sequence[Rule] = attrs.field(default=(), hash=False)
     default: Scheme | None = None
 
     @property

@@ -144,7 +144,7 @@ class StoredWeights:
         tensor = field.find(name, self._tensors) or name + field.suffixes[0]
         dtype, shape = self._tensors[tensor]
         if dtype not in field.dtypes:
-            raise mg.MirgenError(f"{tensor} is {dtype}, but must be {either(field.dtypes)}")
+            raise mg.MirgenError(f"{tensor} is {dtype}, but must be {either([*field.dtypes])}")
         # One number may serve all the matrices of a bank.
         return self._tensors.read(tensor, part if math.prod(shape) > 1 else None)
 

@@ -22,6 +22,11 @@ _SPLIT_BY_ROWS = (*(role for roles in _STACKS for role in roles), "q_b_proj", "k
 _VOCABULARY_PADDING = 64
 
 
+def check_family(model_type: str | None) -> None:
+    if model_type == "deepseek_v4":
+        raise mg.MirgenError("vLLM's DeepSeek-V4 reads its layers' tensors in kernels of its own")
+
+
 @attrs.frozen
 class Ranks:
     count: int = 1

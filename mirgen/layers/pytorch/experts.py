@@ -116,7 +116,9 @@ def layer_of(module: Any, format: mg.Format | None) -> MoE:
     activation = activation_of(module)
     assert activation is not None
     return MoE(
-        *(None if one is None else quantized(one, format) for one in (gate, up, down)),
+        None if gate is None else quantized(gate, format),
+        quantized(up, format),
+        quantized(down, format),
         gate_bias=gate_bias,
         up_bias=up_bias,
         down_bias=down_bias,

@@ -190,7 +190,7 @@ def _checked_device(device: str) -> Any:
 
 
 def _as_tensor(array: np.ndarray, device: Any) -> Any:
-    raw = torch.from_numpy(np.require(array, requirements="CW").reshape(-1).view(np.uint8))
+    raw = torch.from_numpy(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
     return raw.to(device).view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 

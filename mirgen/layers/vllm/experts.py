@@ -12,7 +12,7 @@ from mirgen.layers.checkpoints.stored_experts import gate_and_up
 from mirgen.layers.moe import MoE
 from mirgen.layers.vllm.holding import blank, hold, take, unused_parameter
 from mirgen.layers.vllm.modules import Stored, UnsupportedError
-from mirgen.specs import dispatch
+from mirgen.specs.dispatch import MAX_EXPERTS, MAX_TOP_K
 
 # vLLM's names for gate and up together, and for down.
 _BANKS = ("w13", "w2")
@@ -44,8 +44,8 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
             "their experts have biases": moe.has_bias and not self._is_gpt_oss,
             "their experts' groups are scattered": scheme.is_scattered,
             "their experts' scales have four axes": len(scheme.scales.axes) > 2,
-            "they have too many experts": moe.experts_per_token > (dispatch.top_k.max or 0)
-            or not 0 < moe.num_local_experts <= (dispatch.experts.max or 0),
+            "they have too many experts": moe.experts_per_token > MAX_TOP_K
+            or not 0 < moe.num_local_experts <= MAX_EXPERTS,
         }
         return next((reason for reason, applies in obstacles.items() if applies), None)
 

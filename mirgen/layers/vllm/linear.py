@@ -17,7 +17,7 @@ from mirgen.layers.vllm.holding import blank, hold, take, unused_parameter
 from mirgen.layers.vllm.modules import Stored, UnsupportedError
 
 
-@register_weight_loader_v2_supported_method  # type: ignore[untyped-decorator]
+@register_weight_loader_v2_supported_method
 class LinearMethod(LinearMethodBase):  # type: ignore[misc]
     def __init__(self, layer: Any, stored: Stored) -> None:
         self._stored = stored

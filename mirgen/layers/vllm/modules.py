@@ -13,6 +13,7 @@ from mirgen.layers.checkpoints.quantization import Quantization
 from mirgen.layers.checkpoints.rotations import read_rotations
 from mirgen.layers.checkpoints.schemes import Field, Header, Scheme
 from mirgen.layers.checkpoints.stored_weights import module_of
+from mirgen.layers.checkpoints.vllm_shapes import check_family
 
 _STACKS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 # One expert speaks for all, which keeps what is sent to the workers small.
@@ -64,8 +65,7 @@ class Modules:
             stated = stated | {"quant_method": "mxfp4"}
         settings = with_text_section(settings) | {"quantization_config": stated}
         try:
-            if settings.get("model_type") == "deepseek_v4":
-                raise mg.MirgenError("DeepSeek-V4 reads its layers' tensors in kernels of its own")
+            check_family(settings.get("model_type"))
             if rotations := read_rotations(stated):
                 raise rotations[0].refusal("a layer")
             self._quantization = read_quantization(settings, None, activation_type(settings))
