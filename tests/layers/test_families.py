@@ -214,7 +214,7 @@ def test_a_checkpoint_matches_or_is_refused(package, tmp_path):
             is_matched, _ = outcome(model, folder / str(number))
             if any("limit" in key for key in settings.keys() & AWKWARD):
                 assert is_matched
-                assert converts(model)
+                assert converts(tiny_model(tiny_config(config_class, **settings)))
 
 
 @pytest.mark.parametrize(

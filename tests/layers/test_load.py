@@ -14,10 +14,11 @@ pytest.importorskip("transformers")
 from model_support import (  # noqa: E402
     PROMPTS,
     assert_agree,
+    edit_config,
+    edit_tensors,
     log_probabilities,
     write_models,
 )
-from safetensors.torch import load_file, save_file  # noqa: E402
 
 from mirgen.layers.transformers import load  # noqa: E402
 
@@ -63,6 +64,10 @@ def test_the_host_holds_about_one_layer(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        (
+            lambda own: own.update({"model.norm.weight": torch.ones(3)}),
+            r"norm.weight has shape \(3,",
+        ),
         (lambda own: own.pop("model.norm.weight"), "nothing .* for model.norm.weight"),
         (lambda own: own.pop("model.layers.0.mlp.up_proj.scales"), "has no .*up_proj.scales"),
         (lambda own: own.update({"model.layers.0.mlp.act.scales": torch.ones(256)}), "mlp.act"),
@@ -71,11 +76,7 @@ def test_the_host_holds_about_one_layer(tmp_path, monkeypatch):
 )
 def test_a_tensor_that_is_missing_or_passed_over_is_named(tmp_path, change, message):
     quantized, _ = write_models(tmp_path, "llama", "awq")
-    tensors = {
-        name: one.clone() for name, one in load_file(quantized / "model.safetensors").items()
-    }
-    change(tensors)
-    save_file(tensors, quantized / "model.safetensors")
+    edit_tensors(quantized, change)
     with pytest.raises(mg.MirgenError, match=message):
         load(quantized, "cpu")
 
@@ -95,3 +96,15 @@ def test_it_keeps_the_settings_for_generating(tmp_path):
     quantized, _ = write_models(tmp_path, "llama", "fp8-block")
     (quantized / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6]}))
     assert load(quantized, "cpu").generation_config.eos_token_id == [5, 6]
+    (quantized / "generation_config.json").write_text("{")
+    with pytest.raises(mg.MirgenError, match="GenerationConfig"):
+        load(quantized, "cpu")
+
+
+def test_a_head_that_is_stored_is_used_even_if_the_config_ties_it(tmp_path):
+    quantized, plain = write_models(tmp_path, "llama", "mlx-4", num_hidden_layers=1)
+    edit_config(quantized, tie_word_embeddings=True, architectures=["AutoModel"])
+    assert_agree(log_probabilities(load(quantized, "cpu")), plain, "mlx-4")
+    edit_config(quantized, num_attention_heads=3)
+    with pytest.raises(mg.MirgenError, match="attention heads"):
+        load(quantized, "cpu")

@@ -17,9 +17,8 @@ pytest.importorskip("vllm")
 
 import torch
 import vllm
-from model_support import assert_agree, write_models
+from model_support import assert_agree, edit_config, edit_tensors, write_models
 from quantizer_support import nvfp4
-from safetensors.torch import load_file, save_file
 
 from mirgen import ops
 from mirgen.api.launcher import Launcher
@@ -60,7 +59,6 @@ def assert_warm_covers(folder, ranks, operators):
         ("qwen2_moe", "fp8-block", {"scaled_linear", "extended_moe"}),
         ("qwen3_moe", "fp8-ue8m0", {"scaled_linear", "extended_moe"}),
         ("qwen3_moe", "modelopt-fp8", {"scaled_linear", "extended_moe"}),
-        ("qwen3_moe", "modelopt-mixed", {"scaled_linear", "moe"}),
         ("mixtral", "compressed-fp8", {"scaled_linear", "extended_moe"}),
         ("qwen3_moe", "compressed-w8a8", {"scaled_linear", "extended_moe"}),
         ("qwen3_moe", "compressed-w4a16", {"linear", "moe"}),
@@ -112,26 +110,31 @@ def test_compiled_and_again_from_the_compile_cache(tmp_path):
     np.testing.assert_array_equal(runs[0][1], runs[1][1])
 
 
-def edit_tensors(folder, change):
-    tensors = {name: one.clone() for name, one in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
 def test_a_quantized_head_and_the_settings_in_a_file_of_their_own(tmp_path):
     quantized, plain = write_models(tmp_path, "llama", "modelopt-nvfp4")
     head, values = nvfp4(np.random.default_rng(1), 128, 256)
     own = {f"lm_head{key}": tensor_of(one) for key, one in head.items()}
     edit_tensors(quantized, lambda tensors: tensors.update(own))
     edit_tensors(plain, lambda tensors: tensors.update({"lm_head.weight": tensor_of(values)}))
-    config = json.loads((quantized / "config.json").read_text())
-    del config["quantization_config"]
-    (quantized / "config.json").write_text(json.dumps(config))
+    edit_config(quantized, quantization_config=None)
     stated = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": None}
     beside = {"producer": {"name": "modelopt"}, "quantization": stated | {"exclude_modules": []}}
     (quantized / "hf_quant_config.json").write_text(json.dumps(beside))
     texts, ours = serve(quantized)
     assert_agree(ours, plain, "modelopt-nvfp4", texts)
+    edit_config(quantized, tie_word_embeddings=True)
+    with pytest.raises(mg.MirgenError, match="cannot tie a quantized lm_head"):
+        serve(quantized)
+
+
+def test_mixed_formats_that_only_the_file_beside_the_config_lists(tmp_path):
+    quantized, plain = write_models(tmp_path, "qwen3_moe", "modelopt-mixed")
+    stated = json.loads((quantized / "config.json").read_text())["quantization_config"]
+    (quantized / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}))
+    del stated["quantized_layers"]
+    edit_config(quantized, quantization_config=stated)
+    texts, ours = serve(quantized)
+    assert_agree(ours, plain, "modelopt-mixed", texts)
 
 
 def tensor_of(array):

@@ -1,8 +1,10 @@
 """Small quantized models on disk, each beside a plain one that has its decoded weights."""
 
+import json
 import re
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 from quantizer_support import QUANTIZERS, bf16, f32, modelopt, mxfp4, save
@@ -40,6 +42,20 @@ def write_models(folder, family, quantizer, **settings):
     config = model.config.to_diff_dict() | {"dtype": "bfloat16"}
     quantized = config | {"quantization_config": _settings(quantizer, plain)}
     return save(folder / "quantized", quantized, stored), save(folder / "plain", config, plain)
+
+
+def edit_config(folder, **changes):
+    """None removes a key."""
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {key: one for key, one in config.items() if one is not None or key not in changes}
+    (folder / "config.json").write_text(json.dumps(kept))
+
+
+def edit_tensors(folder, change):
+    file = folder / "model.safetensors"
+    tensors = {name: one.clone() for name, one in safetensors.torch.load_file(file).items()}
+    change(tensors)
+    safetensors.torch.save_file(tensors, file)
 
 
 def _settings(quantizer, names):

@@ -157,7 +157,8 @@ class Scheme:
         fields = self.fields
         arrays = {role: fields[role].upright(array) for role, array in stored.items()}
         data, scales = self._codes(arrays["data"]), arrays["scales"]
-        *matrices, rows, columns = *data.shape[:-1], data.shape[-1] * self.format.per_byte
+        *matrices, rows, row_bytes = data.shape
+        columns = row_bytes * self.format.per_byte
         format = self.format_for(columns, _FLOAT_NAMES.get(str(scales.dtype).split(".")[-1]))
         if format.scale is mg.f32:
             scales = codes.as_f32(scales)

@@ -15,7 +15,7 @@ from mirgen.layers.checkpoints.model_paths import unreadable
 from mirgen.layers.checkpoints.schemes import Header
 from mirgen.layers.checkpoints.settings import read_json
 
-_TYPES = {
+_TYPES: dict[str, type[np.generic]] = {
     "BF16": ml_dtypes.bfloat16,
     "F16": np.float16,
     "F32": np.float32,

@@ -61,7 +61,9 @@ class Loader:
             raise rotations[0].refusal("a layer")
         folder = self._tensors.folder
         config = _plain_config(folder)
-        model_class = _model_class(config)
+        model_class, generation = _model_class(config), None
+        if (folder / "generation_config.json").exists():
+            generation = _read(transformers.GenerationConfig, folder)
         with torch.device("meta"):
             skeleton = model_class._from_config(config, dtype=self._dtype)
         quantized = [name for name in self._stored.modules() if self._is_quantized(name)]
@@ -79,14 +81,17 @@ class Loader:
             state_dict=dict(self._plain_tensors(quantized)) | stand_ins,
             dtype=self._dtype,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
+        for key, stored, wanted in sorted(report["mismatched_keys"]):
+            raise mg.MirgenError(f"{key} has shape {tuple(stored)}, but needs {tuple(wanted)}")
         if missing := sorted(report["missing_keys"]):
             raise mg.MirgenError(f"{folder} has nothing that mirgen can read for {missing[0]}")
         model.requires_grad_(False)
         # A head that is tied to a quantized table has the table's stand-in.
         sources = {id(model.get_submodule(name).weight): own for name, own in modules.items()}
         steps: list[Callable[[], None]] = [
-            partial(self._replace, model, name, sources[id(module.weight)])
+            partial(self._replace, model, name, modules.get(name, sources[id(module.weight)]))
             for name, module in model.named_modules()
             if id(getattr(module, "weight", None)) in sources
         ]
@@ -94,8 +99,8 @@ class Loader:
         console = Console(stderr=True)
         for step in track(steps, "Packing", console=console, disable=not console.is_terminal):
             step()
-        if (folder / "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        if generation is not None:
+            model.generation_config = generation
         return model.to(self._device)
 
     def _is_quantized(self, name: str) -> bool:
@@ -194,12 +199,16 @@ def _as_tensor(array: np.ndarray, device: Any) -> Any:
     return raw.to(device).view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
+def _read(kind: Any, folder: Path, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(folder, **options)
+    except Exception as error:  # noqa: BLE001 (each family validates in its own way)
+        raise mg.MirgenError(f"transformers cannot read its {kind.__name__}: {error}") from None
+
+
 def _plain_config(folder: Path) -> Any:
     """Without the quantizer's settings, for which transformers would want the quantizer."""
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise mg.MirgenError(f"transformers cannot read the config: {error}") from None
+    config = _read(transformers.AutoConfig, folder, trust_remote_code=False)
     for own in (config, config.get_text_config()):
         vars(own).pop("quantization_config", None)
     return config
@@ -208,6 +217,6 @@ def _plain_config(folder: Path) -> Any:
 def _model_class(config: Any) -> Any:
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     usual = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if not (found := next(filter(None, named), usual)):
+    if not (found := next((one for one in named if hasattr(one, "_from_config")), usual)):
         raise mg.MirgenError(f"transformers has no language model for {config.model_type!r}")
     return found

@@ -1,1 +1,1 @@
-"""The vLLM plug-in, which `mirgen_vllm` loads. Importing its modules imports vLLM."""
+"""The vLLM plug-in, which `mirgen_vllm` loads. Most of its modules import vLLM."""

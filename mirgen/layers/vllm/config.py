@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.transformers_utils.config import get_hf_file_to_dict, get_safetensors_params_metadata
 
 import mirgen as mg
 from mirgen.layers.vllm.experts import ExpertsMethod
@@ -65,10 +65,17 @@ def _blank(stock: type) -> Any:
 def config_for(stated: Any, model: str, hf_config: Any, revision: str | None) -> Any:
     if not stated:
         raise mg.MirgenError(f"{model} is not quantized; leave out --quantization mirgen")
+    stock_class = _stock_class(stated, hf_config)
+    if (
+        stock_class is get_quantization_config("modelopt_mixed")
+        and "quantized_layers" not in stated
+    ):
+        # Older checkpoints list them only there.
+        stated = get_hf_file_to_dict("hf_quant_config.json", model, revision) or stated
     modules = Modules(
         hf_config.to_dict(), stated, get_safetensors_params_metadata(model, revision=revision)
     )
-    stock = _stock_class(stated, hf_config).from_config(stated)
+    stock = stock_class.from_config(stated)
     stock.maybe_update_config(model, hf_config=hf_config, revision=revision)
     config = _blank(type(stock))
     vars(config).update(vars(stock), mirgen_modules=modules)

@@ -63,7 +63,7 @@ class Modules:
         if stated.get("quant_method") == "gpt_oss_mxfp4":
             # vLLM has renamed it.
             stated = stated | {"quant_method": "mxfp4"}
-        settings = with_text_section(settings) | {"quantization_config": stated}
+        self._settings = settings = with_text_section(settings) | {"quantization_config": stated}
         try:
             check_family(settings.get("model_type"))
             if rotations := read_rotations(stated):
@@ -73,9 +73,11 @@ class Modules:
             self._refusal = str(error)
 
     def rename(self, mapper: Any) -> None:
-        """Modules get vLLM's names too. gpt-oss's banks keep theirs, which the scheme knows."""
+        """Modules get vLLM's names too, and the tensors within one only those."""
         for name, header in [*self._headers.items()]:
             for new in mapper.apply_list([name]):
+                if new.rpartition(".")[0] == name.rpartition(".")[0]:
+                    del self._headers[name]
                 self._headers.setdefault(new, header)
         rules = [
             attrs.evolve(one, names={*one.names, *mapper.apply_list([*one.names])})
@@ -87,7 +89,17 @@ class Modules:
         """None for plain weights."""
         parent, dot, role = prefix.rpartition(".")
         parts = [role] if self._under(prefix) else {**_STACKS, **stacks}.get(role, [role])
-        return self._alike([parent + dot + one for one in parts])
+        stored = self._alike([parent + dot + one for one in parts])
+        if stored and role == "lm_head" and self._settings.get("tie_word_embeddings"):
+            raise mg.MirgenError("vLLM cannot tie a quantized lm_head to the table of tokens")
+        if (
+            stored
+            and role == "qkv_proj"
+            and self._settings.get("model_type") == "llama4_text"
+            and "vision" not in prefix
+        ):
+            _check_reordering(stored, self._settings["head_dim"])
+        return stored
 
     def experts(self, prefix: str) -> Stored | None:
         prefix = prefix.removesuffix(".routed_experts")
@@ -138,3 +150,20 @@ class Modules:
                 raise UnsupportedError(f"mirgen does not apply their {suffix[1:]}")
         unused = frozenset(filter(_UNUSED.fullmatch, others))
         return Stored(scheme, self._quantization.method, tensors, unused)
+
+
+def _check_reordering(stored: Stored, head_size: int) -> None:
+    """vLLM's Llama 4 reorders the rows within each head of q and k, but only in some tensors.
+
+    Its own kernels would get the same muddle, so the layer is refused and not handed back.
+    """
+    for role, (suffix, _) in stored.tensors.items():
+        field = stored.field(role)
+        if suffix in (".weight", ".weight_packed", ".weight_scale"):
+            is_right = field.rows == 1
+        else:
+            is_right = "r" not in field.axes or (not field.places and field.rows % head_size == 0)
+        if not is_right:
+            raise mg.MirgenError(
+                f"vLLM's Llama 4 reorders the rows of q and k, but not in their {suffix[1:]}"
+            )
