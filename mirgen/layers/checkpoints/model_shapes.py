@@ -89,7 +89,9 @@ def usual_shapes(config: ModelConfig) -> ModelShapes:
             matrices.append(Matrix(name, rows or 0, hidden, _usual(scheme), has_bias))
     dense = [_usual(one) for one in quantization.likely(routed=False)]
     # Quantizers often leave attention and shared experts alone.
-    for number, storage in enumerate(dict.fromkeys([*dense, None])):
+    for number, storage in enumerate(
+        dict.fromkeys([*dense, *[None] * quantization.leaves_layers_plain])
+    ):
         sizes = [*_attention(config), *_mlp(config, "shared", config.shared_intermediate_size)]
         sizes += _mlp(config, "mlp", config.intermediate_size) if storage in dense else []
         matrices += [

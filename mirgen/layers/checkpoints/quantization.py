@@ -55,6 +55,13 @@ class Quantization:
     def schemes(self) -> list[Scheme]:
         return [*filter(None, dict.fromkeys([self.default, *(one.scheme for one in self.rules)]))]
 
+    @property
+    def leaves_layers_plain(self) -> bool:
+        """Whether it may pass over more than the head, the table and the routers."""
+        plain = [one for one in self.rules if one.scheme is None]
+        is_named = any(one.patterns or not all(map(_SPARED.match, one.names)) for one in plain)
+        return is_named or self.default is None
+
     def stated(self, module: str) -> Scheme | None:
         """What the config says of a module."""
         for rule in self.rules:
