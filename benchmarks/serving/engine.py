@@ -47,7 +47,8 @@ WORK = (
 
 def run(model: Model, options: dict[str, Any], work: tuple[Work, ...], pipe: Connection) -> None:
     os.environ.update(_SETTINGS)
-    with tempfile.TemporaryDirectory() as folder:
+    # A failed engine may never exit, so only the closed pipe tells of it.
+    with pipe, tempfile.TemporaryDirectory() as folder:
         generate = _start(model, Path(folder), options, work)
         pipe.send({one.title: generate(one, one.lengths[0], 0)[1] for one in work})
         pipe.recv()

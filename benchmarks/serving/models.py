@@ -36,6 +36,10 @@ _GPT_OSS = {
     "vocab_size": 201_088,
 }
 _ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(48)]
+_NVFP4_GROUP = {
+    "targets": ["Linear"],
+    "weights": {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16},
+}
 # Layers add little to a token's embedding, which then sends each token to other experts.
 _OUTPUT_GAIN = 0.05
 
@@ -171,7 +175,7 @@ MODELS = {
         "Qwen3-30B-A3B, NVFP4",
         _QWEN3,
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
-        | {"ignore": ["lm_head", *_ROUTERS]},
+        | {"ignore": ["lm_head", *_ROUTERS], "config_groups": {"group_0": _NVFP4_GROUP}},
         _nvfp4,
     ),
     "fp8": Model(
