@@ -35,13 +35,16 @@ __all__ = [
     "moe_project",
     "pack_fp4",
     "pack_nibbles",
+    "paged_attention",
     "paired_grouped_matmul",
     "qk_norm_rope_cache",
     "quantize",
     "quantize_grouped",
     "rms_inverse",
+    "rms_norm",
     "rms_norm_nvfp4",
     "route",
+    "sample",
     "scale_selected",
     "scaled_linear",
     "select_expert",
@@ -50,6 +53,61 @@ __all__ = [
 Array = TypeVar("Array")
 
 _package = load_package(__file__)
+
+
+def paged_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array,
+    lengths: Array,
+    *,
+    scale: Array | float | None = None,
+    window: int | None = None,
+    soft_cap: Array | float | None = None,
+    sinks: Array | None = None,
+    k_scale: Array | float = 1.0,
+    v_scale: Array | float = 1.0,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """Each token attends to the last `window` of its first `lengths[t]` keys.
+
+    `scale` is 1 / sqrt(head_dim) by default. `sinks` join the softmax and add no value. The caches
+    hold k / k_scale and v / v_scale. A row with no keys gives zeros.
+
+    Args:
+        q: [tokens, heads, head_dim] of bf16 or f16.
+        k_cache: [pages, page_size, kv_heads, head_dim] of e4m3, bf16 or f16.
+        v_cache: [pages, page_size, kv_heads, head_dim] of e4m3, bf16 or f16.
+        page_table: [tokens, max_pages] of i32, u32 or i64.
+        lengths: [tokens] of i32, u32 or i64.
+        scale: one f32; or None.
+        window: a size.
+        soft_cap: one f32; or None.
+        sinks: [heads] of f32, bf16 or f16; or None.
+        k_scale: one f32.
+        v_scale: one f32.
+    """
+    return _launch_paged_attention(
+        (
+            q,
+            k_cache,
+            v_cache,
+            page_table,
+            lengths,
+            scale,
+            window,
+            soft_cap,
+            sinks,
+            k_scale,
+            v_scale,
+        ),
+        out,
+        stream,
+        workspace,
+    )
 
 
 class MoeDispatchResult(NamedTuple, Generic[Array]):
@@ -238,36 +296,37 @@ def qk_norm_rope_cache(
     q: Array,
     k: Array,
     v: Array,
-    q_weight: Array,
-    k_weight: Array,
+    q_weight: Array | None,
+    k_weight: Array | None,
     cos_sin: Array,
     positions: Array,
     k_cache: Array,
     v_cache: Array,
     slots: Array,
-    k_scale: Array | float,
-    v_scale: Array | float,
+    k_scale: Array | float = 1.0,
+    v_scale: Array | float = 1.0,
     eps: float = 1e-06,
     *,
     out: Array | None = None,
     stream: Any = None,
     workspace: Any = None,
 ) -> Array:
-    """Normalize and rotate each head of q and k, write k and v to an FP8 cache, and return q.
+    """Normalize and rotate each head of q and k, write k and v to a cache, and return q.
 
     A row of `cos_sin` holds cosines, then sines. The caches may be [pages, page size, heads, head
-    size], and take k * (1 / k_scale) and v * (1 / v_scale). A slot of -1 is skipped.
+    size], and take k * (1 / k_scale) and v * (1 / v_scale). A slot of -1 is skipped. With a
+    weight of None, those heads are not normalized.
 
     Args:
         q: [tokens, heads, head_dim] of bf16 or f16.
         k: [tokens, kv_heads, head_dim] of bf16 or f16.
         v: [tokens, kv_heads, head_dim] of bf16 or f16.
-        q_weight: [head_dim] of bf16 or f16.
-        k_weight: [head_dim] of bf16 or f16.
+        q_weight: [head_dim] of bf16 or f16; or None.
+        k_weight: [head_dim] of bf16 or f16; or None.
         cos_sin: [max_positions, head_dim] of f32, bf16 or f16.
         positions: [tokens] of i32, u32 or i64.
-        k_cache: [cache_slots, kv_heads, head_dim] of e4m3, changed in place.
-        v_cache: [cache_slots, kv_heads, head_dim] of e4m3, changed in place.
+        k_cache: [cache_slots, kv_heads, head_dim] of e4m3, bf16 or f16, changed in place.
+        v_cache: [cache_slots, kv_heads, head_dim] of e4m3, bf16 or f16, changed in place.
         slots: [tokens] of i32, u32 or i64.
         k_scale: one f32.
         v_scale: one f32.
@@ -566,6 +625,39 @@ def rms_inverse(
         eps: f32, at least 0.
     """
     return _launch_rms_inverse((x, eps), out, stream, workspace)
+
+
+def rms_norm(
+    x: Array,
+    weight: Array,
+    eps: float = 1e-06,
+    *,
+    residual: Array | None = None,
+    unit_offset: bool = False,
+    round_before_weight: bool = False,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """RMS-normalize each row. With a `residual`, add x to it in place and normalize the sum.
+
+    `unit_offset` multiplies by 1 + weight, as Gemma does. `round_before_weight` rounds the
+    normalized row first, as Llama does.
+
+    Args:
+        x: [tokens, hidden] of bf16 or f16.
+        weight: [hidden] of bf16 or f16.
+        eps: f32, at least 0.
+        residual: [tokens, hidden] of bf16 or f16, changed in place; or None.
+        unit_offset: False or True; compiled in.
+        round_before_weight: False or True; compiled in.
+    """
+    return _launch_rms_norm(
+        (x, weight, eps, residual, unit_offset, round_before_weight),
+        out,
+        stream,
+        workspace,
+    )
 
 
 def rms_norm_nvfp4(
@@ -903,6 +995,35 @@ def route(
     )
 
 
+def sample(
+    logits: Array,
+    seeds: Array,
+    *,
+    temperature: Array | float = 1.0,
+    top_k: Array | int | None = None,
+    top_p: Array | float | None = None,
+    min_p: Array | float | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+) -> Array:
+    """A token for each row, which depends only on its logits, options and seed.
+
+    Each option is a number or has an entry for each row. Top-k comes first, then top-p, then
+    min-p, and ties at a cut are kept. A temperature of 0 is argmax, and a top_k below 1 no cut.
+
+    Args:
+        logits: [tokens, vocabulary] of bf16, f16 or f32.
+        seeds: [tokens] of i32, u32 or i64.
+        temperature: [tokens] of f32; or one f32, at least 0.
+        top_k: [tokens] of i32, u32 or i64; or one i64 or None.
+        top_p: [tokens] of f32; or one f32, at least 0, at most 1 or None.
+        min_p: [tokens] of f32; or one f32, at least 0, at most 1 or None.
+    """
+    return _launch_sample((logits, seeds, temperature, top_k, top_p, min_p), out, stream, workspace)
+
+
+_launch_paged_attention = _package.launcher("paged_attention", function=paged_attention)
 _launch_moe_dispatch = _package.launcher("moe_dispatch", MoeDispatchResult, function=moe_dispatch)
 _launch_extended_moe = _package.launcher("extended_moe", function=extended_moe)
 _launch_add_rms_norm_quantize = _package.launcher(
@@ -924,6 +1045,7 @@ _launch_moe_project = _package.launcher("moe_project", function=moe_project)
 _launch_moe_combine = _package.launcher("moe_combine", function=moe_combine)
 _launch_moe = _package.launcher("moe", function=moe)
 _launch_rms_inverse = _package.launcher("rms_inverse", function=rms_inverse)
+_launch_rms_norm = _package.launcher("rms_norm", function=rms_norm)
 _launch_rms_norm_nvfp4 = _package.launcher("rms_norm_nvfp4", function=rms_norm_nvfp4)
 _launch_pack_nibbles = _package.launcher("pack_nibbles", function=pack_nibbles)
 _launch_pack_fp4 = _package.launcher("pack_fp4", PackFp4Result, function=pack_fp4)
@@ -939,3 +1061,4 @@ _launch_quantize_grouped = _package.launcher("quantize_grouped", function=quanti
 _launch_quantize = _package.launcher("quantize", function=quantize)
 _launch_dequantize = _package.launcher("dequantize", function=dequantize)
 _launch_route = _package.launcher("route", RouteResult, function=route)
+_launch_sample = _package.launcher("sample", function=sample)

@@ -42,39 +42,48 @@ from mirgen.ir.types import (
     u8,
     u32,
 )
+from mirgen.language.einsum import einsum
 from mirgen.language.functions import (
     abs,
     arange,
+    ceil,
     clip,
     concat,
+    cos,
     exp,
+    exp2,
+    floor,
     gelu_erf,
     gelu_tanh,
     log,
-    max,
+    log1p,
     maximum,
-    mean,
     minimum,
     require_at_most,
     rsqrt,
     sigmoid,
     silu,
+    sin,
     sqrt,
     stack,
-    sum,
+    take_along,
     tanh,
+    uniform,
     where,
 )
+from mirgen.language.functions import round as round
 from mirgen.language.groups import Groups
 from mirgen.language.products import matmul
 from mirgen.language.quantization import assemble, quantize, without_global_scale
+from mirgen.language.reductions import argmax, cumsum, max, mean, span, sum, top_k
+from mirgen.language.reductions import min as min
 from mirgen.language.scattering import scatter
 from mirgen.language.values import Value
 from mirgen.runtime.quantized import QuantizedTensor
 
 bool = boolean
 
-# Without `bool`, with which `from mirgen import *` would hide Python's own.
+# Without `bool`, `min` and `round`, with which `from mirgen import *` would hide Python's own.
 __all__ = [
     "Choice",
     "DType",
@@ -91,16 +100,23 @@ __all__ = [
     "Value",
     "abs",
     "arange",
+    "argmax",
     "assemble",
     "bf16",
+    "ceil",
     "clip",
     "concat",
+    "cos",
+    "cumsum",
     "e2m1",
     "e4m3",
     "e8m0",
+    "einsum",
     "exp",
+    "exp2",
     "f16",
     "f32",
+    "floor",
     "fp8_block128",
     "fp8_group128",
     "fp8_row",
@@ -114,6 +130,7 @@ __all__ = [
     "int8_row",
     "kernel",
     "log",
+    "log1p",
     "matmul",
     "max",
     "maximum",
@@ -131,13 +148,18 @@ __all__ = [
     "scatter",
     "sigmoid",
     "silu",
+    "sin",
+    "span",
     "sqrt",
     "stack",
     "sum",
+    "take_along",
     "tanh",
+    "top_k",
     "u4",
     "u8",
     "u32",
+    "uniform",
     "where",
     "without_global_scale",
     "workspace_bytes",

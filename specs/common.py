@@ -4,8 +4,12 @@ import mirgen as mg
 
 tokens = mg.Dim("tokens")
 hidden = mg.Dim("hidden", static=True)
+heads = mg.Dim("heads", static=True)
+kv_heads = mg.Dim("kv_heads", static=True)
+head_dim = mg.Dim("head_dim", static=True, multiple_of=2)
 
 activation = mg.Choice(mg.bf16, mg.f16)
+cache_type = mg.Choice(mg.e4m3, mg.bf16, mg.f16)
 any_ids = mg.Choice(mg.i32, mg.u32, mg.i64)
 
 FORMATS = (

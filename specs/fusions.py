@@ -2,11 +2,20 @@
 
 import mirgen as mg
 
-from .common import activation, any_format, any_ids, any_layout, hidden, tokens
+from .common import (
+    activation,
+    any_format,
+    any_ids,
+    any_layout,
+    cache_type,
+    head_dim,
+    heads,
+    hidden,
+    kv_heads,
+    tokens,
+)
+from .norms import rms_norm
 
-heads = mg.Dim("heads", static=True)
-kv_heads = mg.Dim("kv_heads", static=True)
-head_dim = mg.Dim("head_dim", static=True, multiple_of=2)
 positions_seen = mg.Dim("max_positions")
 cache_slots = mg.Dim("cache_slots")
 
@@ -43,9 +52,10 @@ def add_rms_norm_quantize(
     `unit_offset` multiplies by 1 + weight, as Gemma does. `round_before_weight` rounds the
     normalized row first, as Llama does.
     """
-    normal = _normalize(residual.store(residual + x), eps)
-    normal = normal.to(x.dtype) if round_before_weight else normal
-    y = (normal * (1 + weight if unit_offset else weight)).to(x.dtype)
+    y = rms_norm(
+        x, weight, eps,
+        residual=residual, unit_offset=unit_offset, round_before_weight=round_before_weight,
+    )  # fmt: skip
     return mg.quantize(y, format, global_scale, layout=layout)
 
 
@@ -81,6 +91,10 @@ def gated_quantize(
     return mg.quantize(h.to(x.dtype), format, global_scale, layout=layout)
 
 
+def _normalize_heads(x: mg.Value, weight: mg.Value | None, eps: mg.Value | float) -> mg.Value:
+    return x if weight is None else _normalize(x, eps) * weight
+
+
 def _rotate(normalized: mg.Value, angles: mg.Value) -> mg.Value:
     """`angles` holds each token's cosines, then its sines."""
     halves = normalized.reshape(tokens, -1, 2, head_dim // 2)
@@ -93,12 +107,12 @@ def _rotate(normalized: mg.Value, angles: mg.Value) -> mg.Value:
     q=mg.Tensor(activation, tokens, heads, head_dim),
     k=mg.Tensor(activation, tokens, kv_heads, head_dim),
     v=mg.Tensor(activation, tokens, kv_heads, head_dim),
-    q_weight=mg.Tensor(activation, head_dim),
-    k_weight=mg.Tensor(activation, head_dim),
+    q_weight=mg.Tensor(activation, head_dim, optional=True),
+    k_weight=mg.Tensor(activation, head_dim, optional=True),
     cos_sin=mg.Tensor(mg.Choice(mg.f32, mg.bf16, mg.f16), positions_seen, head_dim),
     positions=mg.Tensor(any_ids, tokens),
-    k_cache=mg.Tensor(mg.e4m3, cache_slots, kv_heads, head_dim, mutable=True),
-    v_cache=mg.Tensor(mg.e4m3, cache_slots, kv_heads, head_dim, mutable=True),
+    k_cache=mg.Tensor(cache_type, cache_slots, kv_heads, head_dim, mutable=True),
+    v_cache=mg.Tensor(cache_type, cache_slots, kv_heads, head_dim, mutable=True),
     slots=mg.Tensor(any_ids, tokens),
     k_scale=mg.Tensor(mg.f32),
     v_scale=mg.Tensor(mg.f32),
@@ -106,19 +120,21 @@ def _rotate(normalized: mg.Value, angles: mg.Value) -> mg.Value:
     variants=[{"heads": 32, "kv_heads": 8, "head_dim": 128}],
 )
 def qk_norm_rope_cache(
-    q: mg.Value, k: mg.Value, v: mg.Value, q_weight: mg.Value, k_weight: mg.Value,
+    q: mg.Value, k: mg.Value, v: mg.Value, q_weight: mg.Value | None, k_weight: mg.Value | None,
     cos_sin: mg.Value, positions: mg.Value, k_cache: mg.Value, v_cache: mg.Value, slots: mg.Value,
-    k_scale: mg.Value, v_scale: mg.Value, eps: mg.Value | float = 1e-6,
+    k_scale: mg.Value | float = 1.0, v_scale: mg.Value | float = 1.0,
+    eps: mg.Value | float = 1e-6,
 ) -> mg.Value:  # fmt: skip
-    """Normalize and rotate each head of q and k, write k and v to an FP8 cache, and return q.
+    """Normalize and rotate each head of q and k, write k and v to a cache, and return q.
 
     A row of `cos_sin` holds cosines, then sines. The caches may be [pages, page size, heads, head
-    size], and take k * (1 / k_scale) and v * (1 / v_scale). A slot of -1 is skipped.
+    size], and take k * (1 / k_scale) and v * (1 / v_scale). A slot of -1 is skipped. With a
+    weight of None, those heads are not normalized.
     """
     angles = cos_sin[positions]
-    k_cache.store(_rotate(_normalize(k, eps) * k_weight, angles) * (1 / k_scale), at=slots)
+    k_cache.store(_rotate(_normalize_heads(k, k_weight, eps), angles) * (1 / k_scale), at=slots)
     v_cache.store(v * (1 / v_scale), at=slots)
-    return _rotate(_normalize(q, eps) * q_weight, angles).to(q.dtype)
+    return _rotate(_normalize_heads(q, q_weight, eps), angles).to(q.dtype)
 
 
 @mg.operator(

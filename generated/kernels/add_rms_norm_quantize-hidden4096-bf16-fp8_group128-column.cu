@@ -7,9 +7,9 @@
 // Why:    rows of 4096: each thread takes 32 values, 8 at a time, in registers
 // Entry:  add_rms_norm_quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else add_rms_norm_quantize_kernel_unaligned. Strides count elements.
-// Body:   from line 449, after the helpers that it calls.
+// Body:   from line 451, after the helpers that it calls.
 
-namespace mirgen::add_rms_norm_quantize_ebc9d19a {
+namespace mirgen::add_rms_norm_quantize_0f8094b2 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -189,7 +189,7 @@ struct Vector {
 
   __device__ auto operator[](int i) const {
     if constexpr (__is_class(T)) return T::unpack(words[i / T::PER_WORD], i % T::PER_WORD);
-    else if constexpr (sizeof(T) == 1) return i64(words[i / 4] >> i % 4 * 8 & 255);
+    else if constexpr (sizeof(T) == 1) return i64(T(words[i / 4] >> i % 4 * 8));
     else if constexpr (sizeof(T) == 8) return i64(u64(words[2 * i + 1]) << 32 | words[2 * i]);
     else if constexpr (T(0.5) != 0) return __uint_as_float(words[i]);
     else return i64(T(words[i]));
@@ -209,7 +209,8 @@ __device__ inline Vector<T, N> pack(const Value (&values)[N]) {
   } else {
     UNROLL for (int i = 0; i < N; ++i) {
       if constexpr (T(0.5) != 0) packed.words[i] = __float_as_uint(values[i]);
-      else packed.words[i * sizeof(T) / 4] |= u32(T(values[i])) << i * sizeof(T) % 4 * 8;
+      else if constexpr (sizeof(T) == 1) packed.words[i / 4] |= u32(u8(values[i])) << i % 4 * 8;
+      else packed.words[i * sizeof(T) / 4] = u32(values[i]);
       if constexpr (sizeof(T) == 8) packed.words[2 * i + 1] = values[i] >> 32;
     }
   }
@@ -310,6 +311,7 @@ struct ScaleLayout {
 struct Sum {
   template <class T>
   __device__ static T combine(T a, T b) { return a + b; }
+  __device__ static i64 combine(i64 a, i64 b) { return u64(a) + u64(b); }
 };
 
 struct Max {
@@ -486,31 +488,26 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
     x[step] = load<8, ALIGNED>(x_row + (step * 1024 + thread * 8));
     weight[step] = load<8, ALIGNED>(args.weight + (step * 1024 + thread * 8));
   }
-  __shared__ __align__(16) float residual_sum_partials[ROWS_PER_BLOCK][4];
+  __shared__ __align__(16) float row_sum_partials[ROWS_PER_BLOCK][4];
 
-  // inverse = mg.rsqrt(mg.mean(x * x) + eps)
-  float residual_sum = 0;
+  // inverse = mg.rsqrt(mg.mean(row * row) + eps)
+  float row_sum = 0;
   float residual_values[4][8];
-  float residual_values_rounded[4][8];
+  float row_2[4][8];
   UNROLL for (int step = 0; step < 4; ++step) {
-    // normal = _normalize(residual.store(residual + x), eps)
+    // row = x if residual is None else residual.store(residual + x)
     UNROLL for (int i = 0; i < 8; ++i) residual_values[step][i] = residual[step][i] + x[step][i];
-    UNROLL for (int i = 0; i < 8; ++i) {
-      residual_values_rounded[step][i] = bf16::round(residual_values[step][i]);
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-      residual_sum =
-          fmaf(residual_values_rounded[step][i], residual_values_rounded[step][i], residual_sum);
-    }
+    UNROLL for (int i = 0; i < 8; ++i) row_2[step][i] = bf16::round(residual_values[step][i]);
+    UNROLL for (int i = 0; i < 8; ++i) row_sum = fmaf(row_2[step][i], row_2[step][i], row_sum);
   }
-  residual_sum = reduce_warps<Sum>(residual_sum, residual_sum_partials[threadIdx.y]);
-  const float inverse = rsqrt_approx((residual_sum / 4096.0f) + args.eps);
+  row_sum = reduce_warps<Sum>(row_sum, row_sum_partials[threadIdx.y]);
+  const float inverse = rsqrt_approx((row_sum / 4096.0f) + args.eps);
   u8* out_data_row = args.out_data + args.out_data_stride0.offset<ALIGNED>(row);
   UNROLL for (int step = 0; step < 4; ++step) {
-    // return x * inverse
+    // normal = (row * inverse).to(x.dtype) if round_before_weight else row * inverse
     float normal[8];
-    UNROLL for (int i = 0; i < 8; ++i) normal[i] = residual_values_rounded[step][i] * inverse;
-    // y = (normal * (1 + weight if unit_offset else weight)).to(x.dtype)
+    UNROLL for (int i = 0; i < 8; ++i) normal[i] = row_2[step][i] * inverse;
+    // return (normal * (1 + weight if unit_offset else weight)).to(x.dtype)
     float y[8];
     UNROLL for (int i = 0; i < 8; ++i) y[i] = bf16::round(normal[i] * weight[step][i]);
     // return mg.quantize(y, format, global_scale, layout=layout)
@@ -538,4 +535,4 @@ add_rms_norm_quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::add_rms_norm_quantize_ebc9d19a
+}  // namespace mirgen::add_rms_norm_quantize_0f8094b2

@@ -5,7 +5,7 @@
 // Grid:   6*min(8*tokens, (8*tokens + 15*experts) // 16)
 // Block:  256, with 71680 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
-// Body:   from line 828, after the helpers that it calls.
+// Body:   from line 835, after the helpers that it calls.
 
 namespace mirgen::gate_any_rows_9b206b66 {
 
@@ -269,7 +269,7 @@ struct Vector {
 
   __device__ auto operator[](int i) const {
     if constexpr (__is_class(T)) return T::unpack(words[i / T::PER_WORD], i % T::PER_WORD);
-    else if constexpr (sizeof(T) == 1) return i64(words[i / 4] >> i % 4 * 8 & 255);
+    else if constexpr (sizeof(T) == 1) return i64(T(words[i / 4] >> i % 4 * 8));
     else if constexpr (sizeof(T) == 8) return i64(u64(words[2 * i + 1]) << 32 | words[2 * i]);
     else if constexpr (T(0.5) != 0) return __uint_as_float(words[i]);
     else return i64(T(words[i]));
@@ -289,7 +289,8 @@ __device__ inline Vector<T, N> pack(const Value (&values)[N]) {
   } else {
     UNROLL for (int i = 0; i < N; ++i) {
       if constexpr (T(0.5) != 0) packed.words[i] = __float_as_uint(values[i]);
-      else packed.words[i * sizeof(T) / 4] |= u32(T(values[i])) << i * sizeof(T) % 4 * 8;
+      else if constexpr (sizeof(T) == 1) packed.words[i / 4] |= u32(u8(values[i])) << i % 4 * 8;
+      else packed.words[i * sizeof(T) / 4] = u32(values[i]);
       if constexpr (sizeof(T) == 8) packed.words[2 * i + 1] = values[i] >> 32;
     }
   }
@@ -409,6 +410,12 @@ __device__ inline i64 floor_divide(i64 a, i64 b) {
 // `id`, or -1 if it is out of range.
 __device__ inline i64 checked_id(i64 id, i64 size) { return u64(id) < u64(size) ? id : -1; }
 
+struct Sum {
+  template <class T>
+  __device__ static T combine(T a, T b) { return a + b; }
+  __device__ static i64 combine(i64 a, i64 b) { return u64(a) + u64(b); }
+};
+
 struct Max {
   __device__ static float combine(float a, float b) { return max_nan(a, b); }
   template <class T>
@@ -424,7 +431,7 @@ __device__ inline T reduce_lanes(T value) {
   return value;
 }
 
-// The same over all their values.
+// Over all the values of each aligned group of LANES threads.
 template <class Op, int LANES, class T, int N>
 __device__ inline T reduce_run(const T (&values)[N]) {
   T own = values[0];
@@ -437,7 +444,7 @@ template <class T>
 __device__ inline T running_sum(T value) {
   UNROLL for (int distance = 1; distance < 32; distance *= 2) {
     const T earlier = __shfl_up_sync(0xFFFFFFFF, value, distance);
-    if (threadIdx.x % 32 >= distance) value += earlier;
+    if (threadIdx.x % 32 >= distance) value = Sum::combine(value, earlier);
   }
   return value;
 }

@@ -5,7 +5,7 @@
 // Grid:   12*min(8*tokens, (8*tokens + 7*experts) // 8), or any fewer: 2 per multiprocessor is best
 // Block:  384, with 98816 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
-// Body:   from line 720, after the helpers that it calls.
+// Body:   from line 727, after the helpers that it calls.
 
 namespace mirgen::gate_live_rows_a2444824 {
 
@@ -353,7 +353,7 @@ struct Vector {
 
   __device__ auto operator[](int i) const {
     if constexpr (__is_class(T)) return T::unpack(words[i / T::PER_WORD], i % T::PER_WORD);
-    else if constexpr (sizeof(T) == 1) return i64(words[i / 4] >> i % 4 * 8 & 255);
+    else if constexpr (sizeof(T) == 1) return i64(T(words[i / 4] >> i % 4 * 8));
     else if constexpr (sizeof(T) == 8) return i64(u64(words[2 * i + 1]) << 32 | words[2 * i]);
     else if constexpr (T(0.5) != 0) return __uint_as_float(words[i]);
     else return i64(T(words[i]));
@@ -373,7 +373,8 @@ __device__ inline Vector<T, N> pack(const Value (&values)[N]) {
   } else {
     UNROLL for (int i = 0; i < N; ++i) {
       if constexpr (T(0.5) != 0) packed.words[i] = __float_as_uint(values[i]);
-      else packed.words[i * sizeof(T) / 4] |= u32(T(values[i])) << i * sizeof(T) % 4 * 8;
+      else if constexpr (sizeof(T) == 1) packed.words[i / 4] |= u32(u8(values[i])) << i % 4 * 8;
+      else packed.words[i * sizeof(T) / 4] = u32(values[i]);
       if constexpr (sizeof(T) == 8) packed.words[2 * i + 1] = values[i] >> 32;
     }
   }
@@ -466,12 +467,18 @@ __device__ inline i64 floor_divide(i64 a, i64 b) {
 // `id`, or -1 if it is out of range.
 __device__ inline i64 checked_id(i64 id, i64 size) { return u64(id) < u64(size) ? id : -1; }
 
+struct Sum {
+  template <class T>
+  __device__ static T combine(T a, T b) { return a + b; }
+  __device__ static i64 combine(i64 a, i64 b) { return u64(a) + u64(b); }
+};
+
 // The sum over this lane and those before it. The whole warp must call it.
 template <class T>
 __device__ inline T running_sum(T value) {
   UNROLL for (int distance = 1; distance < 32; distance *= 2) {
     const T earlier = __shfl_up_sync(0xFFFFFFFF, value, distance);
-    if (threadIdx.x % 32 >= distance) value += earlier;
+    if (threadIdx.x % 32 >= distance) value = Sum::combine(value, earlier);
   }
   return value;
 }

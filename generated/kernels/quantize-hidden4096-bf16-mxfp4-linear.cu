@@ -7,7 +7,7 @@
 // Why:    rows of 4096: each thread takes 32 values, 16 at a time, in registers
 // Entry:  quantize_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else quantize_kernel_unaligned. Strides count elements.
-// Body:   from line 391, after the helpers that it calls.
+// Body:   from line 392, after the helpers that it calls.
 
 namespace mirgen::quantize_73038e63 {
 
@@ -204,7 +204,7 @@ struct Vector {
 
   __device__ auto operator[](int i) const {
     if constexpr (__is_class(T)) return T::unpack(words[i / T::PER_WORD], i % T::PER_WORD);
-    else if constexpr (sizeof(T) == 1) return i64(words[i / 4] >> i % 4 * 8 & 255);
+    else if constexpr (sizeof(T) == 1) return i64(T(words[i / 4] >> i % 4 * 8));
     else if constexpr (sizeof(T) == 8) return i64(u64(words[2 * i + 1]) << 32 | words[2 * i]);
     else if constexpr (T(0.5) != 0) return __uint_as_float(words[i]);
     else return i64(T(words[i]));
@@ -224,7 +224,8 @@ __device__ inline Vector<T, N> pack(const Value (&values)[N]) {
   } else {
     UNROLL for (int i = 0; i < N; ++i) {
       if constexpr (T(0.5) != 0) packed.words[i] = __float_as_uint(values[i]);
-      else packed.words[i * sizeof(T) / 4] |= u32(T(values[i])) << i * sizeof(T) % 4 * 8;
+      else if constexpr (sizeof(T) == 1) packed.words[i / 4] |= u32(u8(values[i])) << i % 4 * 8;
+      else packed.words[i * sizeof(T) / 4] = u32(values[i]);
       if constexpr (sizeof(T) == 8) packed.words[2 * i + 1] = values[i] >> 32;
     }
   }

@@ -72,7 +72,7 @@ struct Vector {
 
   __device__ auto operator[](int i) const {
     if constexpr (__is_class(T)) return T::unpack(words[i / T::PER_WORD], i % T::PER_WORD);
-    else if constexpr (sizeof(T) == 1) return i64(words[i / 4] >> i % 4 * 8 & 255);
+    else if constexpr (sizeof(T) == 1) return i64(T(words[i / 4] >> i % 4 * 8));
     else if constexpr (sizeof(T) == 8) return i64(u64(words[2 * i + 1]) << 32 | words[2 * i]);
     else if constexpr (T(0.5) != 0) return __uint_as_float(words[i]);
     else return i64(T(words[i]));

@@ -9,7 +9,7 @@ from mirgen.errors import MirgenError, either
 from mirgen.ir.declaration import Declaration, Settings
 from mirgen.ir.dims import Dim, dims_of
 from mirgen.ir.formats import Format
-from mirgen.ir.parameters import Choice, Scalar, Tensor
+from mirgen.ir.parameters import NUMBER, Choice, Scalar, Tensor
 from mirgen.ir.shapes import settle
 from mirgen.ir.types import TENSOR_TYPES, DType, e4m3, f32, u8
 from mirgen.runtime.calls import Roles
@@ -54,7 +54,11 @@ def settings_for(declaration: Declaration, given: Mapping[str, Any]) -> Settings
     settings = declaration.choose(chosen)
     for name, operand in operands.items():
         is_number = isinstance(operand, Operand) and operand.is_number
-        if is_number and not declaration.tensors[name].is_factor(settings, f32):
+        if (
+            is_number
+            and settings[name] != NUMBER
+            and not declaration.tensors[name].is_factor(settings, f32)
+        ):
             raise MirgenError(f"{name} must be an array, not {type(given[name]).__name__}")
     rules = declaration.shape_rules(settings)
     sizes = settle(rules, shapes_of(rules, operands), declaration.named_sizes(given)).sizes
@@ -76,6 +80,8 @@ def _type_of(tensor: Tensor, operand: Operand | QuantizedOperand, value: Any) ->
         isinstance(value, str) and value in tensor.keywords
     ):
         return value
+    elif operand.is_number and tensor.or_number:
+        return NUMBER
     elif operand.is_number and types.allows(f32):
         return f32
     else:
@@ -83,6 +89,7 @@ def _type_of(tensor: Tensor, operand: Operand | QuantizedOperand, value: Any) ->
         forms += ["an mg.QuantizedTensor"] * any(isinstance(one, Format) for one in types.values)
         may_be_scalar = all(isinstance(dim, Dim) and dim.only_if for dim in tensor.dims)
         forms += ["a float"] * (types.allows(f32) and may_be_scalar and not tensor.mutable)
+        forms += ["a number"] * bool(tensor.or_number)
         forms += [*map(repr, tensor.keywords), *["None"] * tensor.optional]
         shown = repr(value) if isinstance(value, str | None) else type(value).__name__
         raise MirgenError(f"{operand.name} must be {either(forms)}, not {shown}")

@@ -176,9 +176,10 @@ def check_variant(
     """Returns how many calls agreed, or raises a MismatchError for the first that does not.
 
     With `for_any_gpu`, the emulator runs the kernels that `device` would not. `note` is told of
-    what stays unchecked.
+    what stays unchecked, and of what is slow.
     """
-    _ = variant.plan
+    for slow in dict.fromkeys(one for kernel in variant.plan.kernels for one in kernel.notes):
+        note(f"slow: {slow}")
     check = _Check(launcher, variant, device, np.random.default_rng(seed), note)
     try:
         check.row_counts()

@@ -8,16 +8,22 @@ import numpy as np
 from mirgen.ir.graph import Node
 from mirgen.ir.ops import Op
 from mirgen.ir.types import e4m3, f32
+from mirgen.ir.weighting import Weighting, weighting_of
 from mirgen.reference.error_bounds import (
     APPROXIMATE,
     SMALLEST_SUBNORMAL,
     e4m3_sum_error,
+    einsum_error,
     function_error,
     product_error,
     sum_error,
+    weighting_error,
 )
 from mirgen.reference.numerics import Array
 from mirgen.reference.products import multiply, rows_of
+from mirgen.reference.reductions import contract, lengths, terms
+
+_SIGNS = (np.maximum, np.minimum)
 
 
 class Nudge:
@@ -34,7 +40,13 @@ class Nudge:
             moved = abs(result) + self._share(function_error(node.op, inputs[0], result))
             return np.asarray(np.copysign(np.maximum(moved, 0), result), np.float32)
         if node.op is Op.SUM and node.dtype is f32:
-            return self._sum(inputs[0], node.axis)
+            return self._reduction(node, inputs)
+        if node.op is Op.CUMSUM and node.dtype is f32:
+            gains, losses = (part(inputs[0], 0).cumsum(-1, np.float64) for part in _SIGNS)
+            counts = np.arange(1, result.shape[-1] + 1)
+            return self._sum(gains, losses, sum_error(counts, gains - losses))
+        if node.op is Op.EINSUM:
+            return self._einsum(node, inputs, result)
         if node.op is Op.PRODUCT:
             return self._product(node, inputs, result)
         if node.op is Op.KERNEL:
@@ -57,19 +69,36 @@ class Nudge:
         if node.product.takes_codes:
             # The two scales are multiplied first, and that may underflow by itself.
             error = error + inputs[0].shape[-1] * e4m3.largest**2 * SMALLEST_SUBNORMAL
-        total = exact + self._share(error)
+        return self._unless_overflowing(exact + self._share(error), magnitude)
+
+    def _einsum(self, node: Node, inputs: list[Array], exact: Array) -> Array:
+        magnitude = contract(node, inputs, abs)
+        error = einsum_error(lengths(node, inputs), magnitude)
+        if isinstance(weighting := weighting_of(node), Weighting):
+            reach = [contract(node, _with_ones(inputs, place), abs) for place in (0, 1)]
+            error = error + weighting_error(weighting.roundings, magnitude, reach[0] + reach[1])
+        return self._unless_overflowing(exact + self._share(error), magnitude)
+
+    def _unless_overflowing(self, total: Array, magnitude: Array) -> Array:
         # Whether a partial sum overflows, and which way, depends on the order of the terms.
         outcome: Array | float = self._strength * np.inf
         if self._rng is not None:
             outcome = np.where(self._strength > 0, np.nan, total)
         return np.asarray(np.where(magnitude > f32.largest, outcome, total), np.float32)
 
-    def _sum(self, terms: Array, axis: int) -> Array:
-        gains, losses = (
-            part(terms, 0).sum(axis, np.float64, keepdims=True) for part in (np.maximum, np.minimum)
-        )
+    def _reduction(self, node: Node, inputs: list[Array]) -> Array:
+        own, count = terms(node, inputs), lengths(node, inputs)
+        gains, losses = (part(own, 0).sum(node.axis, np.float64, keepdims=True) for part in _SIGNS)
+        error = sum_error(count, gains - losses)
+        if isinstance(weighting := weighting_of(node), Weighting):
+            error = error + weighting_error(weighting.roundings, gains - losses, count)
+            total = self._sum(gains, losses, error)
+            return self._unless_overflowing(total, gains - losses)
+        return self._sum(gains, losses, error)
+
+    def _sum(self, gains: Array, losses: Array, error: Array) -> Array:
         exact = gains + losses
-        total = exact + self._share(sum_error(terms.shape[axis], gains - losses))
+        total = exact + self._share(error)
         if self._rng is not None:
             # Terms that nearly cancel may do so exactly, which no continuous nudge would find.
             cancels = (total * exact < 0) & (self._rng.random(total.shape) < 0.5)
@@ -82,6 +111,11 @@ class Nudge:
             settled = self._rng.choice([-np.inf, np.inf, np.nan], total.shape)
             total = np.where(either & ~np.isfinite(total), settled, total)
         return np.asarray(total, np.float32)
+
+
+def _with_ones(inputs: list[Array], place: int) -> list[Array]:
+    ones = np.broadcast_to(np.float32(1), inputs[place].shape)
+    return [*inputs[:place], ones, *inputs[place + 1 :]]
 
 
 def nudges() -> Iterator[Nudge]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from mirgen.compiler.fusion import products_in
-from mirgen.ir.dims import Extent, Shape, Size, concrete, product
+from mirgen.ir.dims import Extent, Shape, Size, SpanAxis, Term, concrete, product, spans_in
 from mirgen.ir.graph import Node, Program, RowLaunch, reachable
-from mirgen.ir.ops import Op
+from mirgen.ir.ops import LOOKUPS, REDUCTIONS, Op
 
 
 @attrs.frozen
@@ -37,12 +37,25 @@ def integer_parameters(root: Node) -> set[str]:
         node = pending.pop()
         if node.op in (Op.LOAD, Op.SCALAR):
             names.add(node.buffer.name if node.op is Op.LOAD else node.parameter)
-        # The ids of an inner gather index another table.
-        sources = node.inputs[:1] if node.op is Op.GATHER else node.inputs
+        sources = _carried(node)
         fresh = [one for one in sources if one.dtype.kind == "int" and one not in seen]
         seen.update(fresh)
         pending += fresh
     return names
+
+
+def _carried(node: Node) -> tuple[Node, ...]:
+    """The ids of an inner gather index another table, and a span's bounds are no ids at all."""
+    if node.op is Op.SPAN:
+        return ()
+    return node.inputs[:1] if node.op in LOOKUPS | REDUCTIONS else node.inputs
+
+
+def span_lengths(program: Program) -> Iterator[tuple[str, Term]]:
+    """Each parameter that a span's bounds are made from, with the most that the span can hold."""
+    for node in reachable(root for launch in row_launches(program) for root in launch.roots):
+        if node.op is Op.SPAN and isinstance(axis := node.shape[-1], SpanAxis):
+            yield from ((name, axis.most) for name in integer_parameters(node.inputs[1]))
 
 
 def row_launches(program: Program) -> list[RowLaunch]:
@@ -69,8 +82,8 @@ def lookups(program: Program) -> Iterator[Lookup]:
                 shape, axes = store.buffer.shape, store.at_axes
                 yield Lookup(store.at, (_flat(shape[:axes]), *shape[axes:]), 0, scatters=True)
         for node in reachable(launch.roots):
-            if node.op is Op.GATHER:
-                yield Lookup(node.inputs[1], node.inputs[0].shape, node.axis, scatters=False)
+            for place, ids in enumerate(node.inputs[1:] if node.op in LOOKUPS else ()):
+                yield Lookup(ids, node.inputs[0].shape, node.axis + place, scatters=False)
 
 
 def picked_shares(program: Program, sizes: Mapping[str, int]) -> Iterator[tuple[str, float]]:
@@ -80,7 +93,7 @@ def picked_shares(program: Program, sizes: Mapping[str, int]) -> Iterator[tuple[
         picks += [
             (load.buffer, node.inputs[1], node.inputs[0].shape[node.axis])
             for node in reachable(launch.roots)
-            if node.op is Op.GATHER
+            if node.op is Op.GATHER and not spans_in(node.shape)
             for load in reachable(node.inputs[:1])
             if load.op is Op.LOAD
         ]

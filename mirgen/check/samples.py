@@ -12,12 +12,13 @@ from mirgen.api.variant import Variant
 from mirgen.check.authored import with_authors_inputs
 from mirgen.check.devices import REFERENCE, Device
 from mirgen.check.groups import group_sizes, sample_groups
-from mirgen.check.roles import Lookup, lookups, products, row_launches
+from mirgen.check.roles import Lookup, lookups, products, row_launches, span_lengths
 from mirgen.check.transfers import uploaded
 from mirgen.ir.declaration import is_present
 from mirgen.ir.dims import (
     Dim,
     Extent,
+    SpanAxis,
     concrete,
     dims_in,
     evaluate,
@@ -35,6 +36,8 @@ from mirgen.runtime.quantized import QuantizedTensor
 _FEW = 3
 # Integers that are not ids stay below this.
 _SMALL = 8
+# A span may be allowed far more than the arrays that it indexes hold.
+_LONGEST_SPAN = 4096
 # How far a dim may grow to meet what the body requires of it.
 _MAX_GROWTH = 1024
 # Larger arrays repeat this many random values. It is prime, so that rows and matrices still differ.
@@ -75,11 +78,14 @@ def plausible_arguments(
         for name in lookup.parameters:
             uses.setdefault(name, []).append(lookup)
     global_scales = {one.name for one in variant.program.buffers if one.is_global_scale}
+    lengths = dict(span_lengths(variant.program))
 
     arguments = {name: sizes[name] for name in declaration.keyword_dims if name in sizes}
-    for name, parameter in declaration.parameters.items():
+    for name, parameter in (declaration.parameters | declaration.scalars(settings)).items():
         own = uses.get(name, [])
         limit = min((evaluate(term_of(one.size), sizes) for one in own), default=_SMALL)
+        if name in lengths and not own:
+            limit = min(evaluate(lengths[name], sizes) + 1, _LONGEST_SPAN)
         if given and name in given:
             value = given[name]
         elif isinstance(parameter, Dim):
@@ -136,8 +142,10 @@ def sample_sizes(
         # A table of rows gets room for every id; a bank of whole matrices would grow too large.
         if lookup.scatters or len(run_time_axes(lookup.table)) == 1:
             for name in set(dims_in(term_of(lookup.size))) - set(settled):
-                count = math.prod(concrete(lookup.ids.shape, sizes))
-                assign(name, max(sizes[name], count + _FEW))
+                rows_of_ids = tuple(
+                    one for one in lookup.ids.shape if not isinstance(one, SpanAxis)
+                )
+                assign(name, max(sizes[name], math.prod(concrete(rows_of_ids, sizes)) + _FEW))
     for margin in variant.program.requirements:
         for name in dims_in(margin):
             larger = range(sizes[name], sizes[name] + _MAX_GROWTH, moving[name].multiple_of)

@@ -7,14 +7,15 @@ from typing import Any
 
 import attrs
 
-from mirgen.ir.dims import Shape, static_size
+from mirgen.ir.dims import Shape, spans_in, static_size
 from mirgen.ir.graph import Buffer, Grouping, Node, Product, RowLaunch, Store, reachable
 from mirgen.ir.layouts import LINEAR
-from mirgen.ir.ops import ELEMENTWISE, REDUCTIONS, Op
+from mirgen.ir.ops import ELEMENTWISE, REDUCING, REDUCTIONS, SCANS, Op
 
 MAX_PRODUCTS = 2
 # The neighbouring columns that a thread of an epilogue takes, and the most that it can reduce.
 EPILOGUE_WIDTH, MAX_SPAN = 8, 128
+_SHARED_WORK = REDUCING | SCANS | {Op.FIND_GROUP}
 
 
 @attrs.frozen
@@ -79,7 +80,8 @@ def obstacles(launch: RowLaunch) -> list[Node]:
     return [
         node
         for node in reachable(side_roots, own | set(products))
-        if node not in own and node not in local and node.op in REDUCTIONS | {Op.FIND_GROUP}
+        if node not in own and node not in local and node.op in _SHARED_WORK
+        if not spans_in(node.shape)
     ]
 
 
@@ -118,7 +120,7 @@ def _stays_in_place(node: Node, shape: Shape) -> bool:
         return False
     if node.op in REDUCTIONS:
         is_last = node.axis == len(node.shape) - 1 > 0
-        return is_last and _run_of(source, shape) == 1 and run >= EPILOGUE_WIDTH
+        return is_last and not node.bounds and _run_of(source, shape) == 1 and run >= EPILOGUE_WIDTH
     if node.op is Op.VIEW:
         is_kept = all(walk == (0, 1) for walk in node.walks[:-1])
         return is_kept and source.shape == (*node.shape[:-1], 1)

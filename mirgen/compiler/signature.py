@@ -2,11 +2,10 @@
 
 import attrs
 
-from mirgen.ir.dims import Extent, term_of
+from mirgen.ir.dims import Extent, bounded
 from mirgen.ir.graph import Buffer, Program, RowLaunch, reachable
 from mirgen.ir.layouts import FACTOR
 from mirgen.ir.ops import Op
-from mirgen.ir.parameters import Scalar
 from mirgen.plan.signature import Array, Number, QuantizedResult, Result, Signature
 
 
@@ -26,8 +25,7 @@ def signature_of(program: Program) -> Signature:
             own.type,
             *(one.term if isinstance(one, Extent) else one for one in (own.min, own.max)),
         )
-        for name, own in declaration.parameters.items()
-        if isinstance(own, Scalar)
+        for name, own in declaration.scalars(settings).items()
     ]
     return Signature(
         declaration.shape_rules(settings),
@@ -43,7 +41,7 @@ def array_of(buffer: Buffer) -> Array:
     return Array(
         buffer.name,
         buffer.dtype,
-        tuple(map(term_of, buffer.shape)),
+        bounded(buffer.shape),
         buffer.role,
         buffer.layout,
         buffer.bank,

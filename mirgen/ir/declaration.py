@@ -15,10 +15,10 @@ from mirgen.ir.formats import Format
 from mirgen.ir.identity import Identity
 from mirgen.ir.locations import Location
 from mirgen.ir.names import check_name
-from mirgen.ir.parameters import Choice, Parameter, Scalar, Tensor, is_int
+from mirgen.ir.parameters import NUMBER, Choice, Parameter, Scalar, Tensor, is_int, is_number
 from mirgen.ir.requests import Schedule
 from mirgen.ir.shapes import DimRule, ShapeRules, solving_order
-from mirgen.ir.types import DType, i64
+from mirgen.ir.types import DType, f32, i64
 
 # What makes a variant: each static dim's size, each choice's value, and for each tensor its type
 # (or the None or keyword that stands in for it).
@@ -108,6 +108,16 @@ class Declaration:
             )
             for name, dim in self.dims.items()
         }
+
+    def scalars(self, settings: Settings) -> dict[str, Scalar]:
+        """With the tensors that are numbers in this variant."""
+        found = {}
+        for name, own in self.parameters.items():
+            if isinstance(own, Scalar):
+                found[name] = own
+            elif isinstance(own, Tensor) and own.or_number and settings[name] == NUMBER:
+                found[name] = own.or_number
+        return found
 
     def shape_rules(self, settings: Settings) -> ShapeRules:
         axes = {
@@ -201,9 +211,9 @@ class Declaration:
             own, choice = self.parameters[name], options[name]
             value = partial.get(name, self._default(name))
             if isinstance(own, Tensor):
-                if (value is None and own.optional) or (
-                    isinstance(value, str) and value in own.keywords
-                ):
+                if own.or_number and name not in partial and is_number(value):
+                    value = NUMBER
+                if isinstance(value, str | None) and value in own.stand_ins:
                     settings[name] = value
                     continue
                 if own.holds_ids and (value in (_REQUIRED, i64) or choice.allows(value)):
@@ -227,7 +237,7 @@ class Declaration:
         for name, own in self.parameters.items():
             if isinstance(own, Choice) or (
                 isinstance(own, Tensor)
-                and (own.optional or own.keywords or isinstance(own.type, Choice))
+                and (own.stand_ins or isinstance(own.type, Choice))
                 and not (own.holds_ids and is_present(settings[name]) and not own.optional)
             ):
                 varying[name] = settings[name]
@@ -285,6 +295,8 @@ class Declaration:
                 raise self.location.error(
                     f"{name} must be an mg.Tensor, mg.Scalar, mg.Choice or mg.Dim, not {own!r}"
                 )
+            if self.template and isinstance(own, Tensor) and own.or_number:
+                raise self.location.error(f"a kernel's {name} must be a tensor or an mg.Scalar")
             if isinstance(own, Dim) and own.name != name:
                 raise self.location.error(f"the parameter for the dim {own} must be named {own}")
         for name, parameter in taken.items():
@@ -344,6 +356,9 @@ def _default_problem(own: Parameter, default: Any) -> str | None:
     if isinstance(own, Dim):
         allowed = type(default) is int or (default is None and not own.static)
         return None if allowed else f"must be an int, not {default!r}"
+    is_one_float = not own.dims and not own.mutable and own.types.values == (f32,)
+    if is_number(default) and (scalar := own.or_number or (is_one_float and Scalar(f32))):
+        return scalar.problem(default, *scalar.fixed_bounds)
     words = [*([None] if own.optional else []), *own.keywords]
     if isinstance(default, str | None) and default in words:
         return None

@@ -126,6 +126,7 @@ class Extent:
             return _OPERATORS[symbol](float(left), float(right))
         if not isinstance(left, int | Extent) or not isinstance(right, int | Extent):
             return NotImplemented
+        refuse_spans(left, right)
         left, right = resolve(left), resolve(right)
         if symbol == "//" and right == 0:
             raise mistake("a size is divided by zero")
@@ -248,6 +249,19 @@ class Dim(Extent):
         self.only_if = only_if
 
 
+class SpanAxis(Extent):
+    """The axis of an `mg.span`, whose length differs by row and is never above `most`."""
+
+    def __init__(self, name: str, most: Term) -> None:
+        super().__init__(name)
+        self.most = most
+
+
+def refuse_spans(*sizes: object) -> None:
+    if any(isinstance(size, SpanAxis) for size in sizes):
+        raise mistake("a span has no one size, since its length differs by row; use its bounds")
+
+
 def term_of(size: Size) -> Term:
     return size.term if isinstance(size, Extent) else int(size)
 
@@ -311,6 +325,15 @@ def static_size(shape: Shape) -> int:
 
 def run_time_axes(shape: Shape) -> tuple[Extent, ...]:
     return tuple(size for size in shape if isinstance(size, Extent))
+
+
+def spans_in(shape: Shape) -> list[SpanAxis]:
+    return [size for size in shape if isinstance(size, SpanAxis)]
+
+
+def bounded(shape: Shape) -> tuple[Term, ...]:
+    """With the most that each span can hold."""
+    return tuple(size.most if isinstance(size, SpanAxis) else term_of(size) for size in shape)
 
 
 def concrete(shape: Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from mirgen.ir.elements import Element
 from mirgen.ir.formats import Format
 from mirgen.ir.layouts import LINEAR, Layout
 from mirgen.ir.locations import Location
-from mirgen.ir.ops import REDUCTIONS, Op
+from mirgen.ir.ops import LOOKUPS, REDUCTIONS, Op
 from mirgen.ir.requests import Schedule
 from mirgen.ir.types import DType
 
@@ -72,11 +72,14 @@ class Node:
     # The detail, under the name that `Op` gives it. Asking for another operation's is a fault.
     buffer = _Detail[Buffer](Op.LOAD)
     value = _Detail[float](Op.CONSTANT, Op.KERNEL)
-    parameter = _Detail[str](Op.SCALAR)
+    parameter = _Detail[str](Op.SCALAR, Op.GIVEN)
     term = _Detail[Term](Op.SIZE)
     # A start and a step for each axis. A step of 0 broadcasts.
     walks = _Detail[tuple[tuple[int, int], ...]](Op.VIEW)
-    axis = _Detail[int](Op.CONCAT, Op.GATHER, *REDUCTIONS)
+    # For each axis, the input's.
+    order = _Detail[tuple[int, ...]](Op.TRANSPOSE)
+    axis = _Detail[int](Op.CONCAT, *LOOKUPS, *REDUCTIONS)
+    contraction = _Detail["Contraction"](Op.EINSUM)
     element = _Detail[Element](Op.DECODE, Op.PACK, Op.E8M0_RCEIL, Op.E8M0_FLOOR)
     format = _Detail[Format](Op.ENCODE)
     product = _Detail["Product"](Op.PRODUCT)
@@ -88,6 +91,42 @@ class Node:
         if format and self.product.takes_codes:
             return format.parts["data"].dtype
         return self.inputs[0].dtype
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        """What a reduction or an einsum takes its terms from."""
+        return self.inputs[: 2 if self.op is Op.EINSUM else 1]
+
+    @property
+    def bounds(self) -> tuple[Node, ...]:
+        """The start and stop of the span that it reduces, or nothing for another axis."""
+        return self.inputs[len(self.operands) :]
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        """In each operand."""
+        if self.op is not Op.EINSUM:
+            return (self.axis,)
+        return tuple(one.index(self.contraction.summed) for one in self.contraction.operands)
+
+    @property
+    def reduced_size(self) -> Size:
+        return self.inputs[0].shape[self.reduced_axes[0]]
+
+
+@attrs.frozen
+class Contraction:
+    """A letter for each axis. One letter is in both operands and not in the result."""
+
+    operands: tuple[str, str]
+    result: str
+
+    @property
+    def summed(self) -> str:
+        return next(letter for letter in self.operands[0] if letter not in self.result)
+
+    def __str__(self) -> str:
+        return f"{','.join(self.operands)}->{self.result}"
 
 
 @attrs.frozen
@@ -143,6 +182,8 @@ class Store:
     at_axes: int = 1
     # Whether each entry of the value's first axis is stored at all.
     mask: Node | None = None
+    # Whether the caller promises distinct ids.
+    unique: bool = False
 
     @property
     def roots(self) -> list[Node]:

@@ -12,15 +12,30 @@ class Op(StrEnum):
     SIZE = auto()  # term
     # Counts along its one axis.
     IOTA = auto()
+    # Counts along its last axis, a `SpanAxis`. Takes the start and the stop of each row.
+    SPAN = auto()
+    # In no traced graph: a value that a kernel's template supplies.
+    GIVEN = auto()  # parameter
 
     RESHAPE = auto()
     VIEW = auto()  # walks
+    TRANSPOSE = auto()  # order
     CONCAT = auto()  # axis
     # Takes the table, then the ids.
     GATHER = auto()  # axis
-    # They keep their axis.
+    # Takes the table, then ids for one or more of its axes. Ids have the node's rank, with a size
+    # of 1 where they do not vary.
+    TAKE = auto()  # axis, the first
+    # The same bits as the node's own type.
+    BITCAST = auto()
+    # They keep their axis. Over a span, its start and stop follow, shaped as ids are.
     SUM = auto()  # axis
     MAX = auto()  # axis
+    # Takes two operands, and over a span its start and stop too.
+    EINSUM = auto()  # contraction
+    # Along the last axis: the running sums; the places of the largest, best first.
+    CUMSUM = auto()
+    TOP_K = auto()
 
     # Bytes to values.
     DECODE = auto()  # element
@@ -62,7 +77,14 @@ class Op(StrEnum):
     SQRT = auto()
     RSQRT = auto()
     EXP = auto()
+    EXP2 = auto()
     LOG = auto()
+    LOG1P = auto()
+    SIN = auto()
+    COS = auto()
+    ROUND = auto()
+    FLOOR = auto()
+    CEIL = auto()
     TANH = auto()
     SIGMOID = auto()
     SILU = auto()
@@ -77,9 +99,14 @@ class Op(StrEnum):
 
 # The same at every position.
 UNIFORM = frozenset({Op.CONSTANT, Op.SCALAR, Op.SIZE})
-LEAVES = UNIFORM | {Op.LOAD, Op.IOTA}
-MOVES = frozenset({Op.RESHAPE, Op.VIEW})
+LEAVES = UNIFORM | {Op.LOAD, Op.IOTA, Op.SPAN, Op.GIVEN}
+MOVES = frozenset({Op.RESHAPE, Op.VIEW, Op.TRANSPOSE})
+LOOKUPS = frozenset({Op.GATHER, Op.TAKE})
 REDUCTIONS = frozenset({Op.SUM, Op.MAX})
+# Each element comes from all of an axis.
+REDUCING = REDUCTIONS | {Op.EINSUM}
+# Each has a kernel of its own.
+SCANS = frozenset({Op.CUMSUM, Op.TOP_K})
 
 COMPARISONS = frozenset({Op.LESS, Op.LESS_EQUAL, Op.EQUAL, Op.NOT_EQUAL})
 BITWISE = frozenset({Op.AND, Op.OR, Op.XOR, Op.INVERT})
@@ -89,9 +116,10 @@ ON_ANY_NUMBER = frozenset(
 )
 # They differ from the reference, within the bounds in `reference/error_bounds.py`.
 APPROXIMATIONS = frozenset(
-    {Op.RSQRT, Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.SILU, Op.GELU_ERF, Op.GELU_TANH}
+    {Op.RSQRT, Op.EXP, Op.EXP2, Op.LOG, Op.LOG1P, Op.SIN, Op.COS}
+    | {Op.TANH, Op.SIGMOID, Op.SILU, Op.GELU_ERF, Op.GELU_TANH}
 )
-ON_FLOATS = APPROXIMATIONS | {Op.DIVIDE, Op.SQRT}
+ON_FLOATS = APPROXIMATIONS | {Op.DIVIDE, Op.SQRT, Op.ROUND, Op.FLOOR, Op.CEIL}
 ON_SCALES = frozenset({Op.E4M3_CODE, Op.E4M3_VALUE, Op.E8M0_VALUE, Op.E8M0_RCEIL, Op.E8M0_FLOOR})
 ELEMENTWISE = (
     COMPARISONS

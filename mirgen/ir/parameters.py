@@ -13,6 +13,9 @@ from mirgen.ir.formats import Format
 from mirgen.ir.locations import mistake
 from mirgen.ir.types import ID_TYPES, TENSOR_TYPES, DType, f32, i32, i64, u32
 
+# The setting of a tensor for which a number was given.
+NUMBER = "number"
+
 
 class Choice:
     """A compile-time option. The body gets the plain Python value and may branch on it.
@@ -57,8 +60,9 @@ class Tensor:
     """An array or a quantized tensor.
 
     An `optional` one may be None, and a string among `keywords` may stand in for it: the body
-    then gets that None or string. A `mutable` one has `.store`. `check_range` has the least and
-    the most of the values that `mirgen check`, `bench` and `tune` make up for it.
+    then gets that None or string. With `or_number`, so may a number that the body gets as that
+    Scalar. A `mutable` one has `.store`. `check_range` has the least and the most of the values
+    that `mirgen check`, `bench` and `tune` make up for it.
     """
 
     def __init__(
@@ -69,8 +73,10 @@ class Tensor:
         mutable: bool = False,
         keywords: tuple[str, ...] = (),
         check_range: tuple[float | Extent, float | Extent] | None = None,
+        or_number: Scalar | None = None,
     ) -> None:
         self.type = type
+        self.or_number = or_number
         self.dims: Shape = dims
         self.optional = optional
         self.mutable = mutable
@@ -93,6 +99,10 @@ class Tensor:
             and all(isinstance(one, Extent) or _is_finite(one) for one in check_range)
         ):
             raise mistake(f"check_range is (low, high), numbers or dims, not {check_range!r}")
+        if not isinstance(or_number, Scalar | None) or (or_number and mutable):
+            raise mistake(
+                f"or_number is an mg.Scalar, for a tensor that is only read: {or_number!r}"
+            )
         if check_range and not any(isinstance(one, DType) for one in self.types.values):
             raise mistake("a quantized tensor takes no check_range; use @operator.check_inputs")
 
@@ -105,6 +115,11 @@ class Tensor:
         """Whether one kernel serves every type, reading the width of the integers at run time."""
         values = self.types.values
         return len(values) > 1 and not self.mutable and all(value in ID_TYPES for value in values)
+
+    @property
+    def stand_ins(self) -> tuple[str | None, ...]:
+        """The settings that it may have in place of a type."""
+        return (*[None] * self.optional, *self.keywords, *[NUMBER] * bool(self.or_number))
 
     def is_factor(self, settings: dict[str, Any], dtype: object) -> bool:
         """Whether it could be a global scale: one f32, or one for each of some matrices."""

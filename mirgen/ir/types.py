@@ -62,10 +62,10 @@ boolean = DType("bool", 8, "bool", np.bool_)
 # Truth values that no `mg.bool` went into. They differ only in being returned as u8.
 comparison = DType("comparison", 8, "bool", np.bool_)
 
-TENSOR_TYPES = (bf16, f16, f32, e4m3, i32, u32, i64, u8, boolean)
+TENSOR_TYPES = (bf16, f16, f32, e4m3, i32, u32, i64, u8, i8, boolean)
 ID_TYPES = (i32, u32, i64)
 # These occur only inside a format.
-PART_TYPES = (e2m1, e8m0, i8, i4, u4)
+PART_TYPES = (e2m1, e8m0, i4, u4)
 
 
 def type_named(name: str) -> DType:

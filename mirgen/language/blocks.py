@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mirgen.ir.dims import Shape, Size
 from mirgen.ir.formats import ALL_ROWS, MAX_BLOCK_ROWS, Format
-from mirgen.language import builder, indexing
+from mirgen.language import builder, indexing, reductions
 from mirgen.language import functions as fn
 from mirgen.language.values import Value, named
 
@@ -51,8 +51,8 @@ def _along_rows(value: Value, format: Format, name: str) -> Value:
     block = min(format.block_columns or length, length)
     edge = length - length % block
     whole = indexing.regroup(value[..., :edge]._node, (*value.shape[:-1], edge // block, block))
-    maxima = named(fn.max(Value(whole)), name)[..., 0]
-    return maxima if edge == length else fn.concat([maxima, fn.max(value[..., edge:])])
+    maxima = named(reductions.max(Value(whole)), name)[..., 0]
+    return maxima if edge == length else fn.concat([maxima, reductions.max(value[..., edge:])])
 
 
 def _down_columns(value: Value, step: int) -> Value:
@@ -61,7 +61,7 @@ def _down_columns(value: Value, step: int) -> Value:
     step = min(step, rows) if isinstance(rows, int) else step
     first = fn.arange((rows + (step - 1)) // step)[:, None] * step
     ids = fn.minimum(first + fn.arange(step), rows - 1)
-    return fn.max(value[..., ids, :], axis=-2)[..., 0, :]
+    return reductions.max(value[..., ids, :], axis=-2)[..., 0, :]
 
 
 def _kept(value: Value, name: str) -> Value:

@@ -25,16 +25,21 @@ from mirgen.ir.graph import (
 )
 from mirgen.ir.layouts import LINEAR, Layout
 from mirgen.ir.locations import location_of, mistake, spec_frame
-from mirgen.ir.ops import BITWISE, MOVES, ON_ANY_NUMBER, Op
+from mirgen.ir.ops import BITWISE, LOOKUPS, MOVES, ON_ANY_NUMBER, Op
 from mirgen.ir.types import DType
+from mirgen.language.spans import Spans
 
 MAX_NODES = 50_000
 # Kernels index the static part of a value with 32 bits.
 MAX_STATIC_SIZE = 2**30
 
 # The operations that give bools for bools in NumPy, with the inputs that must be such.
-_KEEP_TRUTH = {Op.WHERE: slice(1, None), Op.GATHER: slice(1)} | dict.fromkeys(
-    MOVES | BITWISE | (ON_ANY_NUMBER - {Op.SUBTRACT, Op.NEGATE}) | {Op.CONCAT, Op.MAX}, slice(None)
+_KEEP_TRUTH = (
+    {Op.WHERE: slice(1, None)}
+    | dict.fromkeys(LOOKUPS | {Op.MAX}, slice(1))
+    | dict.fromkeys(
+        MOVES | BITWISE | (ON_ANY_NUMBER - {Op.SUBTRACT, Op.NEGATE}) | {Op.CONCAT}, slice(None)
+    )
 )
 
 active: ContextVar[Builder | None] = ContextVar("builder", default=None)
@@ -54,6 +59,7 @@ class Builder:
         # What those stores left for a product, so that the next of the same x finds it there.
         self.kept_rows: dict[object, Any] = {}
         self.requirements: dict[Term, str] = {}
+        self.spans = Spans()
         # For each mg.Groups by number: its rows and matrices, or the error if they never show.
         self.groups_made = 0
         self.group_sizes: dict[int, tuple[Size, Size]] = {}
@@ -113,6 +119,8 @@ class Builder:
     def launch(
         self, launch: RowLaunch | TemplateLaunch, reads: list[Node], writes: list[Buffer]
     ) -> None:
+        for node in reads:
+            self.spans.refuse_in(node, "returned, stored or passed to another launch")
         for node in reachable(reads):
             if node.op is Op.LOAD and node.number < self._changed.get(node.buffer, 0):
                 raise mistake(
@@ -156,6 +164,7 @@ def add(
     truth = "truth" if dtype.kind == "bool" else truth or _inherited_truth(op, inputs)
     node = Node(len(nodes), op, tuple(inputs), shape, dtype, detail, location_of(frame), truth)
     nodes.append(node)
+    builder.spans.follow(node)
     return node
 
 
@@ -186,6 +195,7 @@ def keep_early(
 ) -> Node:
     """Has `node` stored by a launch of its own, ahead of the pending one, and loads it again."""
     state = current()
+    state.spans.refuse_in(node, "needed in memory")
     made = {store.buffer for store in state.early_stores}
     if any(one.op is Op.LOAD and one.buffer in made for one in reachable([node])):
         state.flush_early(state.callers[-1])
@@ -225,6 +235,23 @@ def view(node: Node, shape: Shape, walks: Sequence[tuple[int, int]]) -> Node:
     return add(Op.VIEW, [node], shape, node.dtype, tuple(walks))
 
 
+def transpose(node: Node, order: Sequence[int]) -> Node:
+    shape = tuple(node.shape[axis] for axis in order)
+    if [*order] == sorted(order):
+        return node
+    return add(Op.TRANSPOSE, [node], shape, node.dtype, tuple(order))
+
+
+def lined_up(node: Node, places: Sequence[int | None], rank: int) -> Node:
+    """With each axis at its place among `rank`, and a size of 1 elsewhere or for None."""
+    kept = [axis for axis, place in enumerate(places) if place is not None]
+    sizes = {places[axis]: node.shape[axis] for axis in kept}
+    order = sorted(range(len(kept)), key=lambda axis: places[kept[axis]] or 0)
+    if order != sorted(order):
+        node = transpose(reshape(node, tuple(sizes.values())), order)
+    return reshape(node, tuple(sizes.get(place, 1) for place in range(rank)))
+
+
 def common_shape(shapes: Sequence[Shape], verb: str) -> Shape:
     rank = max(map(len, shapes))
     common: list[Any] = [1] * rank
@@ -252,13 +279,18 @@ def broadcast(node: Node, shape: Shape) -> Node:
     return view(reshape(node, padded), shape, walks)
 
 
-def static_axis(shape: Shape, axis: object, verb: str) -> int:
-    """`axis` counted from the front. It must be static."""
+def any_axis(shape: Shape, axis: object, verb: str) -> int:
+    """`axis` counted from the front."""
     if type(axis) is not int or not -len(shape) <= axis < len(shape):
         raise mistake(f"cannot {verb} over axis {axis!r} of {show_shape(shape)}")
-    if isinstance(shape[axis], Extent):
-        raise mistake(f"cannot {verb} over {shape[axis]}, which is not static")
     return axis % len(shape)
+
+
+def static_axis(shape: Shape, axis: object, verb: str) -> int:
+    place = any_axis(shape, axis, verb)
+    if isinstance(shape[place], Extent):
+        raise mistake(f"cannot {verb} over {shape[place]}, which is not static")
+    return place
 
 
 def replace_axis(shape: Shape, axis: int, *sizes: Any) -> Shape:

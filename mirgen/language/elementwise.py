@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mirgen.ir.dims import Extent, resolve, term_of
+from mirgen.ir.dims import Extent, refuse_spans, resolve, term_of
 from mirgen.ir.graph import Node, Truth
 from mirgen.ir.locations import mistake
 from mirgen.ir.ops import BITWISE, COMPARISONS, ON_ANY_NUMBER, ON_INTEGERS, Op
@@ -20,6 +20,7 @@ _WRAPPING = frozenset({Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.AND, Op.OR, Op.XOR})
 def constant(value: Any) -> Node:
     if isinstance(value, Extent):
         value = resolve(value)
+        refuse_spans(value)
     if isinstance(value, Extent):
         return builder.add(Op.SIZE, (), (), i64, term_of(value))
     if isinstance(value, bool | np.bool_):
@@ -61,6 +62,18 @@ def cast(node: Node, dtype: Any, truth: Truth = None) -> Node:
         value = float(node.value) if dtype.kind == "float" else int(node.value)
         return builder.add(Op.CONSTANT, (), node.shape, dtype, value, truth)
     return builder.add(Op.CAST, [node], node.shape, dtype, None, truth)
+
+
+def bitcast(node: Node, dtype: Any) -> Node:
+    if dtype not in TENSOR_TYPES:
+        raise mistake(f".view reads the bits as a type such as mg.i32, not {dtype!r}; see .reshape")
+    if "bool" in (dtype.kind, node.dtype.kind):
+        raise mistake("truth values have no bits to view; convert with .to")
+    if dtype.bits != node.dtype.bits:
+        raise mistake(f"cannot view {node.dtype} as {dtype}, which has another width")
+    if dtype is node.dtype:
+        return cast(node, dtype)
+    return builder.add(Op.BITCAST, [node], node.shape, dtype)
 
 
 def _holds(dtype: DType, number: float) -> bool:

@@ -1,43 +1,17 @@
 """The functions that a body may call."""
 
-import builtins
 from collections.abc import Sequence
 from typing import Any, overload
 
-from mirgen.ir.dims import Extent, Size, least, resolve, show_shape
+from mirgen.ir.dims import Extent, Size, least, refuse_spans, resolve, show_shape
 from mirgen.ir.locations import mistake
 from mirgen.ir.ops import Op
 from mirgen.ir.parameters import is_int
-from mirgen.ir.types import f32, i64
-from mirgen.language import builder, elementwise
-from mirgen.language.values import Operand, Value, apply, floating, node_of
+from mirgen.ir.types import i64
+from mirgen.language import builder, elementwise, indexing
+from mirgen.language.values import Operand, Value, apply, node_of
 
-
-def _reduce(op: Op, x: Operand, axis: int) -> Value:
-    given = node_of(x)
-    dtype = f32 if given.dtype.kind == "float" else i64
-    node = elementwise.widen(given, dtype)
-    axis = builder.static_axis(node.shape, axis, "reduce")
-    shape = builder.replace_axis(node.shape, axis, 1)
-    return Value(elementwise.keep_bool(builder.add(op, [node], shape, dtype, axis), [given]))
-
-
-def sum(x: Value, axis: int = -1) -> Value:
-    """The sum over a static axis, which is kept with size 1."""
-    return _reduce(Op.SUM, x, axis)
-
-
-def max(x: Value, axis: int = -1) -> Value:
-    """The maximum over a static axis, which is kept with size 1. It passes NaN on."""
-    if isinstance(axis, Value | float):
-        raise mistake("mg.max reduces an axis; the larger of two values is mg.maximum")
-    return _reduce(Op.MAX, x, axis)
-
-
-def mean(x: Value, axis: int = -1) -> Value:
-    """The mean over a static axis, which is kept with size 1."""
-    x = Value(floating(x))
-    return apply(Op.DIVIDE, sum(x, axis), x.shape[axis])
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def concat(values: Sequence[Value], axis: int = -1) -> Value:
@@ -45,10 +19,10 @@ def concat(values: Sequence[Value], axis: int = -1) -> Value:
     given = [node_of(value) for value in _listed(values)]
     nodes, dtype = elementwise.unify(given)
     shapes = [node.shape for node in nodes]
-    place = builtins.max(builder.static_axis(shape, axis, "concat") for shape in shapes)
+    place = max(builder.static_axis(shape, axis, "concat") for shape in shapes)
     if len({(len(shape), builder.replace_axis(shape, axis, 1)) for shape in shapes}) > 1:
         raise mistake(f"cannot concat shapes {' and '.join(map(show_shape, shapes))}")
-    length = builtins.sum(int(shape[place]) for shape in shapes)
+    length = sum(int(shape[place]) for shape in shapes)
     shape = builder.replace_axis(shapes[0], place, length)
     return Value(elementwise.keep_bool(builder.add(Op.CONCAT, nodes, shape, dtype, place), given))
 
@@ -73,11 +47,17 @@ def _listed(values: Any) -> Sequence[Any]:
 def arange(size: Size) -> Value:
     """The integers from 0 to `size - 1`. The size may be a run-time dim."""
     size = resolve(size)
+    refuse_spans(size)
     if not isinstance(size, Extent) and not (is_int(size) and size > 0):
         raise mistake(f"arange takes a dim or a positive int, not {size!r}")
     return Value(
         builder.add(Op.IOTA, (), (size if isinstance(size, int | Extent) else int(size),), i64)
     )
+
+
+def take_along(x: Value, ids: Value, axis: int = -1) -> Value:
+    """NumPy's `take_along_axis`. An id out of range reads as zero."""
+    return Value(indexing.take_along(node_of(x), node_of(ids), axis))
 
 
 def where(condition: Operand, yes: Operand, no: Operand) -> Value:
@@ -115,6 +95,46 @@ def abs(x: Operand) -> Value:
 def exp(x: Operand) -> Value:
     """e to the power x."""
     return apply(Op.EXP, x)
+
+
+def exp2(x: Operand) -> Value:
+    """2 to the power x."""
+    return apply(Op.EXP2, x)
+
+
+def log1p(x: Operand) -> Value:
+    """log(1 + x), which stays accurate near 0."""
+    return apply(Op.LOG1P, x)
+
+
+def sin(x: Operand) -> Value:
+    """The sine of any number of radians."""
+    return apply(Op.SIN, x)
+
+
+def cos(x: Operand) -> Value:
+    """The cosine of any number of radians."""
+    return apply(Op.COS, x)
+
+
+def _to_whole(op: Op, x: Operand) -> Value:
+    node = node_of(x)
+    return apply(op, x) if node.dtype.kind == "float" else Value(node)
+
+
+def round(x: Operand) -> Value:
+    """The nearest whole number, ties to even. A float stays a float."""
+    return _to_whole(Op.ROUND, x)
+
+
+def floor(x: Operand) -> Value:
+    """The largest whole number that is not above x. A float stays a float."""
+    return _to_whole(Op.FLOOR, x)
+
+
+def ceil(x: Operand) -> Value:
+    """The least whole number that is not below x. A float stays a float."""
+    return _to_whole(Op.CEIL, x)
 
 
 def log(x: Operand) -> Value:
@@ -155,6 +175,25 @@ def gelu_erf(x: Operand) -> Value:
 def gelu_tanh(x: Operand) -> Value:
     """0.5 * x * (1 + tanh(0.7978845608 * (x + 0.044715 * x**3)))."""
     return apply(Op.GELU_TANH, x)
+
+
+def uniform(seed: Operand, counter: Operand) -> Value:
+    """A float in (0, 1) that depends only on two integers. Small ones keep their precision."""
+    if any(node_of(one).dtype.kind == "float" for one in (seed, counter) if not is_int(one)):
+        raise mistake("uniform takes two integers; convert with .to(mg.i64)")
+    bits = _mixed(_mixed(apply(Op.ADD, seed, _GOLDEN)) + apply(Op.MULTIPLY, counter, _GOLDEN))
+    return apply(Op.MINIMUM, (_shifted(bits, 1) | 1) * 2.0**-63, 1 - 2.0**-24)
+
+
+def _mixed(bits: Value) -> Value:
+    """SplitMix64's finalizer."""
+    bits = (bits ^ _shifted(bits, 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ _shifted(bits, 27)) * 0x94D049BB133111EB
+    return bits ^ _shifted(bits, 31)
+
+
+def _shifted(bits: Value, count: int) -> Value:
+    return (bits >> count) & ((1 << 64 - count) - 1)
 
 
 def require_at_most(size: Size, limit: Size, problem: str) -> None:

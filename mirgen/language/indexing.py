@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from mirgen.ir.dims import Extent, Shape, Size, resolve, show_shape, static_size
+from mirgen.ir.dims import Extent, Shape, Size, SpanAxis, resolve, show_shape, static_size
 from mirgen.ir.graph import Node
 from mirgen.ir.locations import mistake
 from mirgen.ir.ops import Op
@@ -28,6 +28,7 @@ def subscript(node: Node, keys: tuple[Any, ...]) -> Node:
         size = next(axes)
         ids = _ids(key, size)
         if ids is not None:
+            _refuse_span(size)
             gathers.append((len(kept), ids))
         length, walk = _walk(key if ids is None else slice(None), size)
         window.append(length)
@@ -35,9 +36,11 @@ def subscript(node: Node, keys: tuple[Any, ...]) -> Node:
         kept += [length] if ids is not None or isinstance(key, slice) else []
     indexed = [place for place, key in enumerate(keys) if isinstance(key, Node) or is_int(key)]
     arrays = [ids for _, ids in gathers if ids.shape]
-    if len(arrays) > 1 or (arrays and indexed[-1] - indexed[0] >= len(indexed)):
-        raise mistake("index one axis at a time with ids, as in table[ids][:, 0]")
+    if arrays and indexed[-1] - indexed[0] >= len(indexed):
+        raise mistake("ids and ints must index neighbouring axes; go in turn, as in x[ids][:, 0]")
     node = builder.reshape(builder.view(node, tuple(window), walks), tuple(kept))
+    if len(arrays) > 1:
+        return _gather_together(node, [ids for _, ids in gathers], gathers[0][0])
     for axis, ids in reversed(gathers):
         node = gather(node, ids, axis)
     return node
@@ -58,6 +61,50 @@ def gather(table: Node, ids: Node, axis: int = 0) -> Node:
     check_ids(ids)
     shape = builder.replace_axis(table.shape, axis, *ids.shape)
     return builder.add(Op.GATHER, [table, ids], shape, table.dtype, axis)
+
+
+def _gather_together(table: Node, ids: list[Node], axis: int) -> Node:
+    common = builder.common_shape([one.shape for one in ids], "index with")
+    shape = (*table.shape[:axis], *common, *table.shape[axis + len(ids) :])
+    end = axis + len(common)
+    lined = [builder.lined_up(one, range(end - len(one.shape), end), len(shape)) for one in ids]
+    return _take(table, lined, axis, shape)
+
+
+def take_along(table: Node, ids: Node, axis: object) -> Node:
+    place = builder.any_axis(table.shape, axis, "take")
+    _refuse_span(table.shape[place])
+    if len(ids.shape) != len(table.shape):
+        raise mistake(
+            f"take_along needs as many axes in its ids, {show_shape(ids.shape)}, as in "
+            f"{show_shape(table.shape)}; add some with None"
+        )
+    others = [builder.replace_axis(one.shape, place, 1) for one in (table, ids)]
+    common = builder.common_shape(others, "take along")
+    table = builder.broadcast(table, builder.replace_axis(common, place, table.shape[place]))
+    return _take(table, [ids], place, builder.replace_axis(common, place, ids.shape[place]))
+
+
+def _take(table: Node, ids: list[Node], axis: int, shape: Shape) -> Node:
+    for one in ids:
+        check_ids(one)
+    return builder.add(Op.TAKE, [table, *ids], shape, table.dtype, axis)
+
+
+def _refuse_span(size: Size) -> None:
+    if isinstance(size, SpanAxis):
+        raise mistake("cannot index a span, whose length differs by row; index the array instead")
+
+
+def transpose(node: Node, axes: tuple[Any, ...]) -> Node:
+    rank = len(node.shape)
+    order = [builder.any_axis(node.shape, _plain(axis), "transpose") for axis in axes]
+    if axes and sorted(order) != [*range(rank)]:
+        raise mistake(
+            f"transpose takes each axis of {show_shape(node.shape)} once, as in NumPy, "
+            f"not {list(axes)}"
+        )
+    return builder.transpose(node, order or range(rank)[::-1])
 
 
 def check_ids(ids: Node) -> None:
@@ -102,6 +149,7 @@ def _walk(key: Any, size: Size) -> tuple[Size, tuple[int, int]]:
         raise mistake(f"cannot index with {type(key).__name__}; use ints, slices, None or ids")
     if isinstance(key, slice) and key.start is key.stop is key.step is None:
         return size, (0, 1)
+    _refuse_span(size)
     if isinstance(size, Extent):
         raise mistake(f"cannot slice {size}, which is not static; slice the array in the call")
     if not isinstance(key, slice):

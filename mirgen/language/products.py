@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from mirgen.ir.dims import UNLIMITED, show_shape
+from mirgen.ir.dims import UNLIMITED, show_shape, spans_in
 from mirgen.ir.formats import Format
 from mirgen.ir.graph import Node, Product
 from mirgen.ir.layouts import GROUPED, PACKED
@@ -42,6 +42,8 @@ def matmul(x: Value, weight: Value, groups: Groups | None = None) -> Value:
     if not isinstance(x.shape[1], int):
         raise mistake(f"cannot sum over {x.shape[1]}, which is not static")
     shape = (x.shape[0], weight.shape[-2])
+    if spans_in(shape):
+        raise mistake("matmul takes no span; use mg.einsum")
     for size in shape:
         builder.current().require(UNLIMITED - size, f"{size} must be at most {UNLIMITED}")
     grouping = None if groups is None else groups._bind(shape[0], weight.shape[0])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+import operator
+from functools import cached_property, reduce
 from typing import Any
 
 import attrs
@@ -79,18 +80,21 @@ class Quantized(Value):
         raise mistake(f"{self.dtype} has no global scale")
 
     def __getitem__(self, key: Any) -> Value:
-        if not isinstance(key, Value) or len(self.shape) < 2:
+        several = isinstance(key, tuple) and sum(bool(getattr(one, "shape", 0)) for one in key) > 1
+        keys = key if several else (key,)
+        if not all(isinstance(one, Value) for one in keys) or len(self.shape) <= len(keys):
             return super().__getitem__(key)
         # Gathering the parts leaves the rest of the table undecoded.
-        parts = self._readable.rows(key)
+        parts = self._readable.rows(*keys)
         picked = decode(parts)
         shares_factor = parts.factor is not None and parts.factor is self._parts.factor
         if shares_factor or isinstance(parts.format.element, Table):
             # A bad id reads as +0, whatever the global scale or the code 0 stands for.
-            picked = fn.where(against((key >= 0) & (key < self.shape[0]), picked.shape), picked, 0)
+            tests = ((ids >= 0) & (ids < size) for ids, size in zip(keys, self.shape, strict=False))
+            picked = fn.where(against(reduce(operator.and_, tests), picked.shape), picked, 0)
         return PickedRows(picked._node, parts)
 
-    def store(self, value: Operand, at: Value | None = None) -> Value:
+    def store(self, value: Operand, at: Value | None = None, *, unique: bool = False) -> Value:
         data, format = self.data._node, self._parts.format
         if data.op is not Op.LOAD or data.buffer.role != "mutable":
             raise mistake("only a whole tensor declared with mutable=True has .store")
@@ -106,7 +110,8 @@ class Quantized(Value):
         if factor is not None and self._parts.factor is not None:
             _mark_global_scale(self._parts.factor)
         buffers = {name: array._node.buffer for name, array in self._parts.arrays.items()}
-        write([(buffers[name], one._node) for name, one in parts.arrays.items()], at, parts.blocks)
+        stored = [(buffers[name], one._node) for name, one in parts.arrays.items()]
+        write(stored, at, unique, parts.blocks)
         return decode(parts)
 
 

@@ -13,7 +13,7 @@ from mirgen.ir.elements import Table
 from mirgen.ir.formats import Format
 from mirgen.ir.layouts import Layout
 from mirgen.ir.ops import Op
-from mirgen.ir.types import DType, e2m1, e4m3, e8m0, f32, u8
+from mirgen.ir.types import DType, bf16, e2m1, e4m3, e8m0, f32, u8
 from mirgen.language import builder, elementwise
 from mirgen.language import functions as fn
 from mirgen.language.blocks import against, block_maxima, per_element
@@ -59,11 +59,11 @@ class Parts:
         length = int(self.shape[-1])
         return None if length % (self.format.block_columns or 1) else (self.format, length)
 
-    def rows(self, ids: Value) -> Parts:
-        """The entries `ids` of the first axis, still undecoded."""
-        factor = self.factor
+    def rows(self, *ids: Value) -> Parts:
+        """The entries `ids` of the first axes, still undecoded."""
+        factor, rank = self.factor, max(len(one.shape) for one in ids)
         if factor is not None and factor.shape:
-            factor = factor[ids]
+            factor = factor[ids[0]][(None,) * (rank - len(ids[0].shape))]
         return Parts(self.format, {name: one[ids] for name, one in self.arrays.items()}, factor)
 
 
@@ -86,6 +86,24 @@ def decode(parts: Parts) -> Value:
         offset = named(stored_value(parts.arrays["zeros"], format.scale), "offset")
         values = values + per_element(offset, format, shape)
     return values if parts.factor is None else values * against(parts.factor, shape)
+
+
+def exact_and_factor(parts: Parts) -> tuple[Value, Value | None] | None:
+    """Values that bf16 holds exactly and a factor, with the rank of the values, that they lack."""
+    format, shape = parts.format, parts.shape
+    by_row = format.block_columns is None
+    if isinstance(format.element, Table) or format.zero:
+        return None
+    # A product of two floats of up to four significant bits fits, and so do whole bytes.
+    has_few_bits = format.element.bits < 8 or format.element is e4m3 or format.scale is e8m0
+    if not by_row and not (format.scale.bits == 8 and has_few_bits):
+        return None
+    factor = None if parts.factor is None else against(parts.factor, shape)
+    if not by_row:
+        return decode(attrs.evolve(parts, factor=None)).to(bf16), factor
+    codes = Value(builder.add(Op.DECODE, [parts.data._node], shape, f32, format.element))
+    scale = stored_value(parts.scales, format.scale)
+    return codes.to(bf16), scale if factor is None else scale * factor
 
 
 def encode(x: Value, format: Format, factor: Value | None) -> Parts:

@@ -17,7 +17,7 @@ from mirgen.ir.dims import Dim, Extent, Size
 from mirgen.ir.graph import Buffer, Node, Program, TemplateLaunch
 from mirgen.ir.locations import mistake
 from mirgen.ir.ops import Op
-from mirgen.ir.parameters import Choice, Scalar, Tensor, is_number
+from mirgen.ir.parameters import NUMBER, Choice, Scalar, Tensor, is_number
 from mirgen.ir.shapes import settle
 from mirgen.ir.types import boolean, f32
 from mirgen.language import builder, elementwise, storage
@@ -86,7 +86,7 @@ def _trace(declaration: Declaration, settings: Settings, state: Builder) -> Prog
 def _argument(
     declaration: Declaration, name: str, settings: Settings, sizes: Mapping[str, Size]
 ) -> Any:
-    parameter = declaration.parameters[name]
+    parameter = declaration.scalars(settings).get(name) or declaration.parameters[name]
     if isinstance(parameter, Scalar):
         return Value(builder.add(Op.SCALAR, (), (), parameter.type, name))
     if isinstance(parameter, Dim):
@@ -155,6 +155,10 @@ def _bind(
         if isinstance(parameter, Scalar):
             arguments[name] = _scalar(name, parameter, value)
         elif isinstance(parameter, Tensor):
+            is_single = is_number(value) or (isinstance(value, Value) and not value.shape)
+            if parameter.or_number and is_single:
+                arguments[name], chosen[name] = _scalar(name, parameter.or_number, value), NUMBER
+                continue
             if is_number(value):
                 value = arguments[name] = Value(elementwise.cast(node_of(value), f32))
             elif type(value) is Value and value._node.truth:

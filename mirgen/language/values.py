@@ -21,11 +21,11 @@ _ADVICE = {
     name: advice
     for names, advice in {
         "astype float half bfloat16 type_as": ".to(type)",
-        "view flatten unflatten squeeze": ".reshape",
+        "flatten unflatten squeeze": ".reshape",
         "unsqueeze": "None, as in x[:, None]",
         "size ndim dim": ".shape",
         "chunk split": "slices, as in x[..., :n]",
-        "T t transpose": "mg.matmul(x, w), which is x @ w.T",
+        "T t permute swapaxes": ".transpose(*axes), or mg.matmul(x, w), which is x @ w.T",
     }.items()
     for name in names.split()
 }
@@ -38,7 +38,10 @@ def node_of(operand: object) -> Node:
 def apply(op: Op, *operands: Operand) -> Value:
     def node(place: int, operand: Any) -> Node:
         if len(operands) == 2 and is_int(operand) and 2**63 <= operand < 2**64:
-            return elementwise.unsigned_operand(op, int(operand), node_of(operands[1 - place]))
+            other = operands[1 - place]
+            return elementwise.unsigned_operand(
+                op, int(operand), node_of(0 if is_int(other) else other)
+            )
         return node_of(operand)
 
     return Value(elementwise.apply(op, *map(node, (0, 1), operands)))
@@ -111,13 +114,25 @@ class Value:
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
         return Value(indexing.regroup(self._node, tuple(sizes)))
 
-    def store(self, value: Operand, at: Value | None = None) -> Value:
-        """Writes to a mutable tensor, whole or at the ids `at`, and returns the rounded value."""
+    def transpose(self, *axes: Any) -> Value:
+        """With its axes in this order, or else in reverse."""
+        order = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        return Value(indexing.transpose(self._node, tuple(order)))
+
+    def view(self, dtype: DType, *more: Any) -> Value:
+        """The same bits, read as another type of the same width."""
+        return Value(elementwise.bitcast(self._node, (dtype, *more) if more else dtype))
+
+    def store(self, value: Operand, at: Value | None = None, *, unique: bool = False) -> Value:
+        """Writes to a mutable tensor, whole or at the ids `at`, and returns the rounded value.
+
+        `unique` promises distinct ids, so that an entry can be updated in place.
+        """
         node = self._node
         if node.op is not Op.LOAD or node.buffer.role != "mutable":
             raise mistake("only a whole tensor declared with mutable=True has .store")
         rounded = elementwise.cast(node_of(value), node.dtype)
-        write([(node.buffer, rounded)], at)
+        write([(node.buffer, rounded)], at, unique)
         return Value(rounded)
 
     def __getitem__(self, key: Any) -> Value:
@@ -209,12 +224,21 @@ def named(value: Value, name: str) -> Value:
 
 
 def write(
-    parts: list[tuple[Buffer, Node]], at: Value | None, quantized: tuple[Format, int] | None = None
+    parts: list[tuple[Buffer, Node]],
+    at: Value | None,
+    unique: bool,
+    quantized: tuple[Format, int] | None = None,
 ) -> None:
     """Stores to the caller's arrays."""
     trace = builder.current()
     ids = None if at is None else node_of(at)
+    if type(unique) is not bool:
+        raise mistake(f"unique must be True or False, not {unique!r}")
+    if unique and ids is None:
+        raise mistake("unique=True is a promise about ids, so it needs at=")
     for buffer, node in parts:
+        for one in (node, ids or node):
+            trace.spans.refuse_in(one, "stored")
         shape = buffer.shape
         if ids is not None:
             indexing.check_ids(ids)
@@ -223,6 +247,7 @@ def write(
             shape = (*ids.shape, *shape[1:])
         if any(one.buffer is buffer and None in (one.at, ids) for one in trace.stores):
             raise mistake(f"{buffer.name} is stored twice; only stores with at= can be repeated")
-        trace.stores.append(Store(buffer, builder.broadcast(node, shape), ids, quantized))
+        whole = builder.broadcast(node, shape)
+        trace.stores.append(Store(buffer, whole, ids, quantized, unique=unique))
     if not trace.fusing:
         trace.flush(trace.callers[-1])

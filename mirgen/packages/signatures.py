@@ -58,6 +58,8 @@ def annotation_of(parameter: Parameter | None) -> Annotation:
         classes = _array_classes(quantized)
         if options.allows(f32) and parameter.is_factor(defaultdict(bool), f32):
             classes += ("float",)
+        if parameter.or_number:
+            classes = tuple(dict.fromkeys(classes + annotation_of(parameter.or_number).classes))
         return Annotation(classes, _literals(parameter.keywords), parameter.optional)
     if isinstance(parameter, Choice):
         values = [one for one in parameter.values if one is not None]
@@ -75,7 +77,8 @@ def description_of(parameter: Parameter | None) -> str:
     if isinstance(parameter, Tensor):
         text = f"[{', '.join(map(str, parameter.dims))}] of " if parameter.dims else "one "
         text += str(parameter.types) + (", changed in place" if parameter.mutable else "")
-        others = [*map(repr, parameter.keywords), *(["None"] if parameter.optional else [])]
+        others = [f"one {description_of(parameter.or_number)}"] if parameter.or_number else []
+        others += [*map(repr, parameter.keywords), *(["None"] if parameter.optional else [])]
         return f"{text}; or {either(others)}" if others else text
     if isinstance(parameter, Scalar):
         bounds = {"at least": parameter.min, "at most": parameter.max}

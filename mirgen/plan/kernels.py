@@ -74,6 +74,10 @@ class Kernel:
     needs: int | None = None
     tuned_for: int | None = None
     replaced_on: tuple[int, ...] = ()
+    # What makes it slower than its author may expect.
+    notes: tuple[str, ...] = ()
+    # A temporary that it only copies. It is not launched where that can be a view instead.
+    copies: str = ""
 
     def runs_on(self, capability: int) -> bool:
         return (

@@ -32,6 +32,8 @@ class Array:
     divides: bool = False
     is_sole: bool = False
     refusal: str = ""
+    # For a temporary: the array whose memory it shares, in calls where that is contiguous.
+    view_of: str = ""
 
 
 @attrs.frozen

@@ -1,13 +1,13 @@
 """How far a kernel may stray from the reference. docs/language.md states the same bounds."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mirgen.ir.ops import Op
 from mirgen.ir.pairings import PROMOTED_COLUMNS
+from mirgen.ir.types import DType, bf16
 from mirgen.reference.numerics import Array
 
 ULP = 2.0**-23
@@ -15,6 +15,8 @@ SMALLEST_NORMAL = 2.0**-126
 SMALLEST_SUBNORMAL = 2.0**-149
 _SMALLEST_BF16 = 2.0**-133
 _E4M3_STEP = 32
+# In ULP: the factors that bring a part from one maximum to the next, and their products.
+_RESCALING = 32
 # Every function whose error grows with its argument has reached 0, 1 or infinity by here.
 _SATURATED = 128
 
@@ -27,6 +29,10 @@ def _below_zero(x: Array) -> Any:
 APPROXIMATE: dict[Op, tuple[Callable[[Array], Any], float]] = {
     Op.RSQRT: (lambda _: 3, 0),
     Op.LOG: (lambda _: 2, 0),
+    Op.LOG1P: (lambda _: 2, 0),
+    Op.SIN: (lambda _: 3, 0),
+    Op.COS: (lambda _: 3, 0),
+    Op.EXP2: (lambda _: 3, SMALLEST_NORMAL),
     Op.TANH: (lambda _: 10, 0),
     Op.EXP: (lambda x: 4 + abs(x), SMALLEST_NORMAL),
     Op.SIGMOID: (lambda x: 5 + _below_zero(x), SMALLEST_NORMAL),
@@ -45,14 +51,30 @@ def function_error(op: Op, x: Array, result: Array) -> Array:
     return np.asarray(ulps(argument) * ULP * np.abs(result, dtype=np.float64) + absolute)
 
 
-def sum_error(terms: int, magnitude: Array) -> Array:
+def sum_error(terms: Any, magnitude: Array) -> Array:
     """For f32 terms, or products, whose magnitudes add up to `magnitude`.
 
     Each addition may round by half an ULP of it, but roundings that all fall one way are too
     unlikely to allow for: such a bound would let a term of a long row go missing.
     """
-    roundings = min(terms + 1, 8 + math.sqrt(terms))
+    roundings = np.minimum(terms + 1, 8 + np.sqrt(terms))
     return np.asarray(roundings * ULP / 2 * magnitude + terms * SMALLEST_SUBNORMAL)
+
+
+def einsum_error(terms: Any, magnitude: Array) -> Array:
+    """It may run on tensor cores, which truncate."""
+    return np.asarray((8 + terms / 8) * ULP * magnitude + terms * SMALLEST_NORMAL)
+
+
+def weighting_error(roundings: Sequence[DType], magnitude: Array, reach: Any) -> Array:
+    """What a sum gains from being made in parts, each weighted against its own maximum.
+
+    A part rounds its weights at another scale than the reference does. `reach` bounds what the
+    terms would add up to if each weight were 1, since one may underflow in only one of the two.
+    """
+    relative = _RESCALING * ULP + sum(2.0 ** (-7 if one is bf16 else -10) for one in roundings)
+    underflow = max([SMALLEST_NORMAL, *(one.smallest for one in roundings)])
+    return np.asarray(relative * magnitude + underflow * reach)
 
 
 def product_error(x: Array, magnitude: Array) -> Array:

@@ -13,7 +13,7 @@ from mirgen.ir.dims import concrete, evaluate, term_of
 from mirgen.ir.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch, reachable
 from mirgen.ir.ops import Op
 from mirgen.ir.types import f32
-from mirgen.reference import numerics, products
+from mirgen.reference import numerics, products, reductions
 from mirgen.reference.numerics import Array
 
 # Sees each computed node with its widened inputs and its result, and returns the result to use.
@@ -101,16 +101,20 @@ class Interpreter:
         nodes = reachable(roots)
         last_use = {source: node for node in nodes for source in node.inputs}
         values: dict[Node, Array] = {}
+        sizes = dict(self.sizes)
         for node in nodes:
-            values[node] = np.asarray(self._node(node, [values[one] for one in node.inputs]))
+            inputs = [values[one] for one in node.inputs]
+            if node.op is Op.SPAN:
+                # It counts from 0 to the furthest stop, and a reduction leaves out the rest.
+                sizes[str(node.shape[-1])] = int(inputs[1].max(initial=0))
+            values[node] = np.asarray(self._node(node, inputs, concrete(node.shape, sizes)))
             for source in node.inputs:
                 if last_use[source] is node and source not in roots:
                     values.pop(source, None)
         return {node: values[node] for node in roots}
 
-    def _node(self, node: Node, inputs: list[Array]) -> Any:
+    def _node(self, node: Node, inputs: list[Array], shape: tuple[int, ...]) -> Any:
         """Moves leave elements in their stored type, so that they keep every bit."""
-        shape = concrete(node.shape, self.sizes)
         match node.op:
             case Op.LOAD:
                 return self.arrays[node.buffer]
@@ -122,8 +126,14 @@ class Interpreter:
                 )
             case Op.SIZE:
                 return np.broadcast_to(np.int64(evaluate(node.term, self.sizes)), shape)
-            case Op.IOTA:
-                return np.arange(shape[0])
+            case Op.IOTA | Op.SPAN:
+                return np.broadcast_to(np.arange(shape[-1]), shape)
+            case Op.TRANSPOSE:
+                return inputs[0].transpose(node.order)
+            case Op.BITCAST:
+                return _stored(inputs[0], node.inputs[0]).view(node.dtype.numpy)
+            case Op.TAKE:
+                return _take(inputs[0], inputs[1:], node.axis, shape)
             case Op.RESHAPE:
                 return inputs[0].reshape(shape)
             case Op.VIEW:
@@ -134,7 +144,9 @@ class Interpreter:
             case Op.FIND_GROUP:
                 return products.find_groups(inputs[0], inputs[1], shape[0])
             case Op.PRODUCT:
-                return self._product(node, inputs)
+                return self._rounded(node, inputs, products.multiply(node, inputs))
+            case Op.EINSUM:
+                return self._rounded(node, inputs, reductions.contract(node, inputs))
             case Op.CONCAT if len({array.dtype for array in inputs}) == 1:
                 return np.concatenate(inputs, node.axis)
         wide = [
@@ -146,8 +158,8 @@ class Interpreter:
             result = numerics.convert(result, f32)
         return result if self.observer is None else self.observer(node, wide, result)
 
-    def _product(self, node: Node, inputs: list[Array]) -> Array:
-        result = numerics.convert(products.multiply(node, inputs), f32)
+    def _rounded(self, node: Node, inputs: list[Array], exact: Array) -> Array:
+        result = numerics.convert(exact, f32)
         return result if self.observer is None else self.observer(node, inputs, result)
 
 
@@ -158,7 +170,11 @@ def _compute(node: Node, inputs: list[Array]) -> Any:
         case Op.CONCAT:
             return np.concatenate(inputs, node.axis)
         case Op.SUM | Op.MAX:
-            return numerics.reduce(node.op, inputs[0], node.axis)
+            return reductions.reduce(node, inputs)
+        case Op.CUMSUM:
+            return reductions.running_sums(inputs[0])
+        case Op.TOP_K:
+            return reductions.best_places(inputs[0], int(node.shape[-1]))
         case Op.DECODE:
             return numerics.decode(inputs[0], node.element)
         case Op.ENCODE:
@@ -176,3 +192,26 @@ def _gather(table: Array, ids: Array, axis: int, shape: tuple[int, ...]) -> Arra
     before = (slice(None),) * axis
     result[(*before, live)] = table[(*before, ids[live])]
     return result
+
+
+def _take(table: Array, ids: list[Array], axis: int, shape: tuple[int, ...]) -> Array:
+    after = axis + len(ids)
+    grown = len(shape) - table.ndim
+    # Whole runs of trailing axes are copied at once, where no id varies along them.
+    end = max([after + grown, *(at + 1 for one in ids for at, n in enumerate(one.shape) if n != 1)])
+    if not table.size:
+        return np.zeros(shape, table.dtype)
+    own = [one.astype(np.int64).reshape(one.shape[:end]) for one in ids]
+    live = [(one >= 0) & (one < size) for one, size in zip(own, table.shape[axis:], strict=False)]
+    grid = np.indices(shape[:end], sparse=True)
+    picks = [np.where(fits, one, 0) for one, fits in zip(own, live, strict=True)]
+    result = table[(*grid[:axis], *picks, *grid[after + grown :])]
+    for fits in live:
+        result[~np.broadcast_to(fits, shape[:end])] = 0
+    return np.asarray(result)
+
+
+def _stored(array: Array, node: Node) -> Array:
+    if array.dtype == node.dtype.numpy:
+        return array
+    return numerics.convert(numerics.widen(array, node.dtype), node.dtype)

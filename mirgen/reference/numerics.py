@@ -86,16 +86,6 @@ def minimum(a: Array, b: Array) -> Array:
     return np.where((a == 0) & (b == 0), -(-a - b), np.minimum(a, b))
 
 
-def reduce(op: Op, array: Array, axis: int) -> Array:
-    is_float = array.dtype == np.float32
-    if op is Op.SUM:
-        total = array.sum(axis, np.float64 if is_float else None, keepdims=True, initial=0)
-        return np.asarray(total).astype(array.dtype)
-    top = array.max(axis, keepdims=True)
-    has_plus_zero = ((array == 0) & ~np.signbit(array)).any(axis, keepdims=True)
-    return np.asarray(np.where((top == 0) & has_plus_zero, abs(top), top))
-
-
 def _in_float64(function: Callable[[Array], Any]) -> Callable[[Array], Array]:
     return lambda x: np.asarray(function(x.astype(np.float64))).astype(np.float32)
 
@@ -130,7 +120,14 @@ ELEMENTWISE: dict[Op, Callable[..., Any]] = {
     Op.WHERE: np.where,
     Op.SQRT: np.sqrt,
     Op.EXP: _in_float64(np.exp),
+    Op.EXP2: _in_float64(np.exp2),
     Op.LOG: _in_float64(np.log),
+    Op.LOG1P: _in_float64(np.log1p),
+    Op.SIN: _in_float64(np.sin),
+    Op.COS: _in_float64(np.cos),
+    Op.ROUND: np.rint,
+    Op.FLOOR: np.floor,
+    Op.CEIL: np.ceil,
     Op.TANH: _in_float64(np.tanh),
     Op.RSQRT: _in_float64(lambda x: 1 / np.sqrt(x)),
     Op.SIGMOID: _in_float64(_sigmoid),

@@ -14,11 +14,11 @@ import numpy as np
 
 from mirgen.errors import CUPY_ADVICE, MirgenError
 from mirgen.ir.layouts import LINEAR
-from mirgen.ir.types import TENSOR_TYPES, DType, e4m3, e8m0, i8, u8
+from mirgen.ir.types import TENSOR_TYPES, DType, e4m3, e8m0, u8
 from mirgen.runtime.code import Code
 from mirgen.runtime.views import CPU, View, plain_strides
 
-_OUR_NAMES = {dtype.numpy.name: dtype.name for dtype in (*TENSOR_TYPES, e8m0, i8)}
+_OUR_NAMES = {dtype.numpy.name: dtype.name for dtype in (*TENSOR_TYPES, e8m0)}
 NEEDS_GRADIENT = (
     "needs a gradient, but mirgen is for inference; "
     "call it under torch.no_grad(), or pass .detach()"

@@ -100,9 +100,7 @@ class Binding:
 
     def workspace(self) -> Workspace:
         temporaries = self.variant.plan.temporaries
-        return Workspace(
-            temporaries, self.bindings.sizes, self.free_slot, self.device, self.scratch
-        )
+        return Workspace(temporaries, self.bindings, self.free_slot, self.device, self.scratch)
 
 
 def _slot(operand: Any, name: str) -> int:

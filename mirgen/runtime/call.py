@@ -65,7 +65,10 @@ class _Writer:
         self._device: Device = Emulator() if binding.device == CPU else gpu(binding.device)
         self._interprets = binding.device == CPU and cpu_backend() == "reference"
         self._steps: Sequence[Step] = ()
-        self._bindings, self._workspace = binding.bindings, Workspace((), {}, 0, CPU, None)
+        self._bindings, self._workspace = (
+            binding.bindings,
+            Workspace((), binding.bindings, 0, CPU, None),
+        )
         if not self._interprets:
             self._workspace = binding.workspace()
             placements = {**self._bindings.placements, **self._workspace.placements}
@@ -78,7 +81,7 @@ class _Writer:
             planner = StepPlanner(
                 self._device, binding.variant.label, self._bindings, addresses, forced
             )
-            self._steps = planner.steps(binding.variant.plan)
+            self._steps = planner.steps(binding.variant.plan, self._workspace.views)
         elif binding.scratch:
             # It goes unused, but one that is too small should fail here as it would on a GPU.
             binding.workspace()

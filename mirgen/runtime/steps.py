@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -48,10 +48,11 @@ class StepPlanner:
     # A schedule to run on sizes, or on a GPU, that it is not chosen for.
     forced: str | None
 
-    def steps(self, plan: Plan) -> list[Step]:
+    def steps(self, plan: Plan, views: Container[str]) -> list[Step]:
         usable = [
             one
             for one in plan.kernels
+            if one.copies not in views
             if one.runs_on(self.device.target.capability)
             or (one.schedule == self.forced and one.needs is None)
         ]

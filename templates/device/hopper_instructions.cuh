@@ -137,6 +137,23 @@ struct Cluster {
   }
 };
 
+// Gives every block of a cluster each one's `part`, through an mbarrier that awaits one arrival.
+// Every thread calls it, with the same part as the rest of its block.
+template <int BLOCKS>
+__device__ inline void exchange_in_cluster(unsigned long long part,
+                                           unsigned long long (&parts)[BLOCKS],
+                                           unsigned long long* barrier) {
+  if (threadIdx.x == 0) barrier_arrive_expecting(barrier, sizeof parts);
+  if (threadIdx.x < BLOCKS) {
+    asm volatile("{ .reg .u32 to, count; "
+                 "mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 count, %1, %2; "
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %3, [count]; }"
+                 :: "r"(shared_address(&parts[blockIdx.x % BLOCKS])), "r"(shared_address(barrier)),
+                    "r"(threadIdx.x), "l"(part) : "memory");
+  }
+  Cluster<BLOCKS>::receive(barrier);
+}
+
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ inline void wgmma_commit() {

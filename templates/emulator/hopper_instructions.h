@@ -56,6 +56,12 @@ struct Cluster {
   }
 };
 
+template <int BLOCKS>
+void exchange_in_cluster(unsigned long long part, unsigned long long (&parts)[BLOCKS],
+                         unsigned long long*) {
+  gather_from_cluster(BLOCKS, part, parts);
+}
+
 #define MIRGEN_WGMMA(type)                                                                 \
   template <int COUNT>                                                                     \
   void wgmma_##type(float (&sums)[COUNT], const unsigned (&a)[4], unsigned long long b) {  \

@@ -42,6 +42,13 @@ void yield_until_phase_ends(const void* barrier, unsigned parity, int line);
 using WarpAction = void (*)(const void* const* operands);
 void act_as_warp(const char* operation, const void* operands, WarpAction act);
 
+// Gives up on the running block, to run it again from its start after the others.
+[[noreturn]] void postpone_block();
+
+// clusters.cpp
+void forget_parts();
+Size known_parts();
+
 // copies.cpp
 void forget_copies(int thread_count);
 void forget_messages();

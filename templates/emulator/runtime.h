@@ -31,6 +31,9 @@ void wait_for_team(int id, int count, int line, bool stays = true);
 void exchange_bytes(const char* operation, unsigned mask, const void* deposit, void* all,
                     Size size);
 
+// Fills `parts` with the `part` of each block of the cluster.
+void gather_from_cluster(unsigned blocks, unsigned long long part, unsigned long long* parts);
+
 // copies.cpp
 struct TensorLayout {
   unsigned long long address, row_bytes, rows, matrices, row_stride, matrix_stride;

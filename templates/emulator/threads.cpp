@@ -9,6 +9,8 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <deque>
+
 #include "launch.h"
 
 namespace mirgen_emulator {
@@ -50,7 +52,8 @@ Thread threads[MAX_THREADS];
 int thread_count;
 Thread* running;
 const Launch* launch;
-jmp_buf scheduler, failed;
+jmp_buf scheduler, failed, postponing;
+std::deque<Size> postponed;
 char error[2048];
 struct { int expected, arrived; } teams[NAMED_BARRIERS];
 
@@ -284,6 +287,15 @@ uint3 unflatten(Size index, uint3 size) {
           unsigned(index / size.x / size.y)};
 }
 
+// Returns false if the block must start again later.
+bool try_block(Size index) {
+  position.block = unflatten(index, launch->grid);
+  if (_setjmp(postponing)) return false;
+  // A lone block starts backward, since it is most often thread 0 that the others depend on.
+  run_block(index % 2 == 0);
+  return true;
+}
+
 void run_grid() {
   position = {{}, {}, launch->block, launch->grid};
   map_memory(*launch);
@@ -294,10 +306,17 @@ void run_grid() {
     focus(threads[i]);
     if (!threads[i].stack.begin) create_fiber(threads[i]);
   }
+  forget_parts();
+  postponed.clear();
   for (Size i = 0; i < volume(launch->grid); ++i) {
-    position.block = unflatten(i, launch->grid);
-    // A lone block starts backward, since it is most often thread 0 that the others depend on.
-    run_block(i % 2 == 0);
+    if (!try_block(i)) postponed.push_back(i);
+  }
+  for (Size fruitless = 0; !postponed.empty(); postponed.pop_front()) {
+    const Size known = known_parts();
+    const bool finished = try_block(postponed.front());
+    fruitless = finished || known_parts() > known ? 0 : fruitless + 1;
+    if (fruitless > postponed.size()) fail("waits for a block of its cluster that never sends");
+    if (!finished) postponed.push_back(postponed.front());
   }
 }
 
@@ -313,6 +332,8 @@ void fail(const char* format, ...) {
   va_end(values);
   _longjmp(failed, 1);
 }
+
+void postpone_block() { _longjmp(postponing, 1); }
 
 void read_parameter(int index, void* value, Size size) {
   memcpy(value, launch->parameters[index], size);

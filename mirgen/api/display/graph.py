@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mirgen.ir.dims import show_shape, spell
 from mirgen.ir.graph import Buffer, Node, Product, Program, RowLaunch, TemplateLaunch, reachable
-from mirgen.ir.ops import Op
+from mirgen.ir.ops import LOOKUPS, REDUCTIONS, Op
 
 
 def graph_lines(program: Program) -> Iterator[str]:
@@ -37,7 +37,7 @@ def _detail(node: Node) -> list[str]:
         return [spell(node.term)]
     if node.op is Op.VIEW:
         return [f"starts and steps {node.walks}"]
-    if node.op in (Op.CONCAT, Op.GATHER, Op.SUM, Op.MAX):
+    if node.op in LOOKUPS | REDUCTIONS | {Op.CONCAT}:
         return [f"axis {node.axis}"]
     return [] if detail is None else [str(detail)]
 

@@ -28,6 +28,7 @@ class ShownKernel:
         yield f"Block:  {' x '.join(map(str, kernel.block))} threads"
         yield f"Shared: {spell(kernel.shared_bytes)} bytes, dynamic"
         yield from (f"Why:    {rule.reason}" for rule in self.rules)
+        yield from (f"Slow:   {note}" for note in kernel.notes)
 
 
 def shown_kernels(plan: Plan, targets: Sequence[Target]) -> Iterator[ShownKernel]:

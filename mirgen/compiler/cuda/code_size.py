@@ -13,6 +13,9 @@ _STATEMENT, _STATEMENT_IN_LOOP = 40, 120
 _CALLS = {
     "gelu_erf": 220,
     "logf": 90,
+    "log1pf": 90,
+    "sinf": 400,
+    "cosf": 400,
     "floor_divide": 80,
     "floor_remainder": 80,
     "sqrtf": 40,

@@ -17,6 +17,7 @@ _FILES = (
     "layouts",
     "functions",
     "reductions",
+    "einsums",
     "quantize",
     "weights",
     "scales",

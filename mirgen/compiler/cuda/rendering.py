@@ -1,6 +1,7 @@
 """The Jinja environment of mirgen's own templates."""
 
 import hashlib
+import textwrap
 from functools import cache, lru_cache
 from typing import Any
 
@@ -30,8 +31,13 @@ def new_environment(loader: jinja2.BaseLoader, **options: Any) -> jinja2.Environ
 @cache
 def _environment() -> jinja2.Environment:
     environment = new_environment(jinja2.FileSystemLoader(TEMPLATES), auto_reload=False)
-    environment.filters |= {"comment": comment, "statements": _statements}
+    environment.filters |= {"comment": comment, "statements": _statements, "paragraph": _paragraph}
     return environment
+
+
+def _paragraph(text: str, label: str) -> str:
+    first, later = f"// {label}", "// " + " " * len(label)
+    return textwrap.fill(comment(text), 100, initial_indent=first, subsequent_indent=later)
 
 
 def _statements(lines: list[str], indent: int = 2) -> str:

@@ -25,7 +25,13 @@ _KEYWORDS = """
     va_end va_start threadIdx blockIdx blockDim gridDim warpSize
 """
 CPP_KEYWORDS = frozenset(_KEYWORDS.split())
-_STORED_TYPES = {"f32": "float", "i32": "int", "bool": "u8", "comparison": "u8"}
+_STORED_TYPES = {
+    "f32": "float",
+    "i32": "int",
+    "i8": "signed char",
+    "bool": "u8",
+    "comparison": "u8",
+}
 _WIDE_TYPES = {"float": "float", "int": "i64", "bool": "bool"}
 
 

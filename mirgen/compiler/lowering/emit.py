@@ -243,7 +243,7 @@ class Emitter:
             indent + self._declare(one, variable.size) for one, _ in inner if one in self._kept
         )
         unroll = "UNROLL " if variable.unrolled else ""
-        end = variable.bound or variable.size
+        end = self._code(variable.bound) or variable.size
         yield f"{indent}{unroll}for (int {name} = 0; {name} < {end}; ++{name}) {{"
         yield from self._print(inner, indent + "  ")
         yield from (f"{indent}  {self._code(code)}" for code in routine.body)

@@ -7,7 +7,7 @@ from mirgen.compiler.lowering.locals import Formula
 from mirgen.ir.elements import Table
 from mirgen.ir.graph import Node
 from mirgen.ir.ops import Op
-from mirgen.ir.types import f32, i64
+from mirgen.ir.types import f32, i8, i64
 
 _INFIX = {
     Op.ADD: "{} + {}",
@@ -30,7 +30,14 @@ _CALLS = {
     Op.MINIMUM: "min_nan({}, {})",
     Op.MAXIMUM: "max_nan({}, {})",
     Op.EXP: "exp_approx({})",
+    Op.EXP2: "exp2_approx({})",
     Op.LOG: "logf({})",
+    Op.LOG1P: "log1pf({})",
+    Op.SIN: "sinf({})",
+    Op.COS: "cosf({})",
+    Op.ROUND: "rintf({})",
+    Op.FLOOR: "floorf({})",
+    Op.CEIL: "ceilf({})",
     Op.SQRT: "sqrtf({})",
     Op.RSQRT: "rsqrt_approx({})",
     Op.TANH: "tanh_approx({})",
@@ -86,4 +93,6 @@ def _cast(node: Node) -> str:
     if source.kind == "float":
         limits = np.iinfo(target.numpy)
         return f"to_integer({{}}, {literal(limits.min, i64)}, {literal(limits.max, i64)})"
+    if target is i8:
+        return "i64(static_cast<signed char>({}))"
     return "i64({})" if target is i64 else f"i64({stored_type(target)}({{}}))"

@@ -21,8 +21,16 @@ from mirgen.compiler.lowering.addressing import Addresses, contiguous_run, guard
 from mirgen.compiler.lowering.emit import TooMuchCodeError
 from mirgen.compiler.lowering.hints import Hints
 from mirgen.compiler.lowering.index import Index, abbreviate
-from mirgen.compiler.lowering.locals import ELEMENT_NUMBER, Formula, Listed, Local, Locals, affine
-from mirgen.compiler.lowering.positions import Coordinate, Position, windows
+from mirgen.compiler.lowering.locals import (
+    ELEMENT_NUMBER,
+    Formula,
+    Listed,
+    Local,
+    Locals,
+    affine,
+    merge,
+)
+from mirgen.compiler.lowering.positions import Coordinate, Position, even_run, windows
 from mirgen.ir.dims import Size, static_size, term_of
 from mirgen.ir.graph import Buffer, Node
 from mirgen.ir.layouts import FACTOR, IDS
@@ -60,8 +68,12 @@ class Lowering:
             Op.SCALAR: self._scalar,
             Op.SIZE: self._size,
             Op.IOTA: self._iota,
+            Op.SPAN: self._span,
             Op.RESHAPE: self._reshape,
             Op.VIEW: self._view,
+            Op.TRANSPOSE: self._view,
+            Op.BITCAST: self._bitcast,
+            Op.TAKE: self._take,
             Op.CONCAT: self._concat,
             Op.GATHER: self._gather,
             Op.DECODE: self._decode,
@@ -200,6 +212,14 @@ class Lowering:
             f"i64({first} + {ELEMENT_NUMBER})" if local.width > 1 else f"i64({first})"
         )
 
+    def _span(self, _: Node, position: Position, local: Local) -> None:
+        local.definition = Formula(f"i64({position.rows[-1]})")
+
+    def _bitcast(self, node: Node, position: Position, local: Local) -> None:
+        source = node.inputs[0]
+        bits = self.packed(self.fragment(source, position, local.width), source.dtype)
+        self._unpacks(local, node.dtype, f"view_as<{stored_type(node.dtype)}>({bits})")
+
     def _elementwise(self, node: Node, position: Position, local: Local) -> None:
         operands = [
             self.fragment(source, position, 1 if source.op in UNIFORM else local.width)
@@ -221,13 +241,12 @@ class Lowering:
         source = node.inputs[0]
 
         def follow(position: Position) -> Position:
-            walked = [
-                _walk(coordinate, *walk)
-                for coordinate, walk in zip(
-                    position.coordinates(node.shape), node.walks, strict=True
-                )
-            ]
-            return Position.of(walked, source.shape)
+            own = position.coordinates(node.shape)
+            if node.op is Op.TRANSPOSE:
+                moved = [own[node.order.index(axis)] for axis in range(len(own))]
+            else:
+                moved = [_walk(one, *walk) for one, walk in zip(own, node.walks, strict=True)]
+            return Position.of(moved, source.shape)
 
         first = follow(position)
         inner = next(
@@ -270,21 +289,48 @@ class Lowering:
         local.definition = _selected(options)
 
     def _gather(self, node: Node, position: Position, local: Local) -> None:
-        table, ids = node.inputs
-        axis = node.axis
+        (table, ids), axis = node.inputs, node.axis
         if self.narrows(node, position, local, static_size(table.shape[axis + 1 :])):
             return
         coordinates = position.coordinates(node.shape)
-        after = axis + len(ids.shape)
-        size = table.shape[axis]
-        row = self.checked_id(ids, Position.of(coordinates[axis:after], ids.shape), size)
-        picked = self.entry(row, size)
-        moved = Position.of([*coordinates[:axis], picked, *coordinates[after:]], table.shape)
+        place = Position.of(coordinates[axis : axis + len(ids.shape)], ids.shape)
+        self._pick(node, coordinates, [self.checked_id(ids, place, table.shape[axis])], local)
+
+    def _take(self, node: Node, position: Position, local: Local) -> None:
+        table, *ids = node.inputs
+        kept = static_size(table.shape[node.axis + len(ids) :])
+        if self.narrows(
+            node, position, local, math.gcd(kept, *(even_run(one, node) for one in ids))
+        ):
+            return
+        rows = [
+            self.checked_id(one, position.within(node.shape, one.shape), size)
+            for one, size in zip(ids, table.shape[node.axis :], strict=False)
+        ]
+        self._pick(node, position.coordinates(node.shape), rows, local)
+
+    def _pick(
+        self, node: Node, coordinates: Sequence[Coordinate], rows: Sequence[Local], local: Local
+    ) -> None:
+        """`rows` are the checked ids of the table's axes from the node's own on."""
+        table, first = node.inputs[0], node.axis
+        picked = [
+            self.entry(row, size) for row, size in zip(rows, table.shape[first:], strict=False)
+        ]
+        test = " && ".join(f"{row} >= 0" for row in rows)
+        # A load along a run-time axis is guarded, and gives zero itself.
+        guarded = next((at for at, row in enumerate(rows) if picked[at] is row), None)
+        is_guarded = guarded is not None and _is_in_memory(table)
+        if guarded is not None and is_guarded and len(rows) > 1:
+            row, spread = rows[guarded], merge(one.spread for one in rows)
+            picked[guarded] = row = self.locals.scalar(
+                "found", "i64", f"{test} ? {row} : -1", spread
+            )
+            row.checked = True
+        after = coordinates[len(coordinates) - len(table.shape[first + len(rows) :]) :]
+        moved = Position.of([*coordinates[:first], *picked, *after], table.shape)
         found = self.fragment(table, moved, local.width).each
-        if picked is row and table.op is Op.LOAD:
-            local.definition = Formula(found)  # The load is guarded, and gives zero itself.
-        else:
-            local.definition = Formula(f"{row} >= 0 ? {found} : 0", simple=False)
+        local.definition = Formula(found if is_guarded else f"{test} ? {found} : 0", is_guarded)
 
     def checked_id(self, ids: Node, position: Position, size: Size) -> Local:
         id = self.fragment(ids, position, 1)
@@ -330,6 +376,10 @@ class Lowering:
             amax = self.fragment(node.inputs[2], start, 1)
             code = f"quantize_by<{format.element}>({values}, {divisor}, {amax})"
         self._unpacks(local, u8, code)
+
+
+def _is_in_memory(node: Node) -> bool:
+    return (node.inputs[0] if node.op is Op.RESHAPE else node).op is Op.LOAD
 
 
 def _walk(coordinate: Coordinate, start: int, step: int) -> Coordinate:

@@ -17,6 +17,8 @@ _NOUNS = dict.fromkeys(COMPARISONS, "test") | {
     Op.WHERE: "choice",
     Op.CAST: "converted",
     Op.GATHER: "entry",
+    Op.TAKE: "entry",
+    Op.BITCAST: "bits",
     Op.CONCAT: "joined",
     Op.DECODE: "decoded",
     Op.ENCODE: "codes",

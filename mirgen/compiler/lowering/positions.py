@@ -11,7 +11,8 @@ import attrs
 from mirgen.compiler.lowering.index import Index
 from mirgen.compiler.lowering.locals import Local, Spread, merge
 from mirgen.compiler.rows.schedule import power_of_two_in
-from mirgen.ir.dims import Shape
+from mirgen.ir.dims import Shape, static_size
+from mirgen.ir.graph import Node
 
 # A Local along a run-time axis, and an Index along a static one.
 Coordinate: TypeAlias = Local | Index
@@ -50,12 +51,24 @@ class Position:
                 coordinates.append(rows.pop())
         return coordinates[::-1]
 
+    def within(self, shape: Shape, smaller: Shape) -> Position:
+        """In a value that would broadcast to `shape`."""
+        pairs = zip(self.coordinates(shape), smaller, strict=True)
+        return Position.of([Index() if size == 1 else one for one, size in pairs], smaller)
+
     @property
     def spread(self) -> Spread:
         return merge([self.index.spread, *(row.spread for row in self.rows)])
 
     def __add__(self, offset: Index | int) -> Position:
         return Position(self.rows, self.index + offset)
+
+
+def even_run(smaller: Node, node: Node) -> int:
+    """How many neighbours in `node` meet the same element of a value that broadcasts to it."""
+    sizes = enumerate(smaller.shape, 1)
+    end = max((axis for axis, size in sizes if isinstance(size, int) and size > 1), default=0)
+    return static_size(node.shape[end:])
 
 
 def windows(positions: Sequence[Position], size: int) -> list[tuple[Position, int, int]]:

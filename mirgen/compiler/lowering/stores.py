@@ -17,6 +17,8 @@ class Statement:
     code: str
     # The locals that it reads.
     held: list[Local]
+    # Where it stores in the buffer.
+    position: Position
 
 
 def store_statement(lowering: Lowering, store: Store, position: Position, width: int) -> Statement:
@@ -37,14 +39,15 @@ def store_statement(lowering: Lowering, store: Store, position: Position, width:
         held.append(lowering.checked_id(store.at, place, Extent(product(leading))))
         conditions.append(f"{held[-1]} >= 0")
         coordinates = [*_unravel(lowering, held[-1], leading), *coordinates[rank:]]
+    target = Position.of(coordinates, buffer.shape)
     if buffer.layout.is_tiled:
         matrix, row = addresses.tiles(buffer, coordinates)
         code = f"store_tiled<{int(buffer.shape[-1])}>({matrix}, {row}, {coordinates[-1]}, {value});"
     else:
         value = lowering.packed(value, buffer.dtype)
-        pointer = addresses.pointer(buffer, Position.of(coordinates, buffer.shape), width)
+        pointer = addresses.pointer(buffer, target, width)
         code = f"store<ALIGNED>({pointer}, {value});"
-    return Statement(conditions, code, [*held, value])
+    return Statement(conditions, code, [*held, value], target)
 
 
 def _unravel(lowering: Lowering, flat: Local, shape: Shape) -> list[Coordinate]:

@@ -17,7 +17,7 @@ from mirgen.compiler.lowering.index import Index
 from mirgen.compiler.lowering.locals import ELEMENT_NUMBER, UNIFORM, Formula, Local, Locals, Routine
 from mirgen.compiler.lowering.positions import Coordinate, Position
 from mirgen.compiler.lowering.stores import store_statement
-from mirgen.compiler.rows.cooperation import guarded
+from mirgen.compiler.rows.exchanges import guarded
 from mirgen.compiler.rows.kernel import RESERVED
 from mirgen.ir.dims import Size
 from mirgen.ir.graph import Buffer, Grouping, Node, Store, reachable

@@ -1,39 +1,30 @@
-"""Work that a row's threads share: reductions, and values passed through shared memory."""
+"""Deals the terms of a row's reductions out to its threads."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
-from mirgen.compiler.lowering.fragments import Fragments, Lowering
-from mirgen.compiler.lowering.index import Index
-from mirgen.compiler.lowering.locals import UNIFORM, Formula, Local, Routine, merge
-from mirgen.compiler.lowering.positions import Position
-from mirgen.compiler.rows.schedule import power_of_two_in, reduces_neighbours
+from mirgen.compiler.lowering.fragments import Lowering
+from mirgen.compiler.lowering.index import Digits, Index
+from mirgen.compiler.lowering.locals import UNIFORM, Local, Routine, Spread, merge
+from mirgen.compiler.lowering.positions import Position, even_run
+from mirgen.compiler.rows.exchanges import Exchanges, across_lanes, each, element, guarded
+from mirgen.compiler.rows.schedule import (
+    looping_team,
+    loops_at_run_time,
+    power_of_two_in,
+    reduces_neighbours,
+)
 from mirgen.compiler.rows.threads import Sweep, Threads
 from mirgen.ir.dims import UNLIMITED, static_size, term_of
-from mirgen.ir.graph import Node
-from mirgen.ir.ops import LEAVES, MOVES, REDUCTIONS, Op
-from mirgen.ir.requests import WARP
+from mirgen.ir.graph import Node, reachable
+from mirgen.ir.ops import LOOKUPS, REDUCTIONS, Op
 
 _MAX_UNROLLED_TERMS = 16
-# Every target gives a block 99 KiB; the rest is left for the reductions.
-_STAGING_BYTES = 80 * 1024
-_PARTIAL_BYTES = 4 * 1024
-# A trip through shared memory and a barrier costs about as much as this many operations a value.
-_STAGING_COST = 8
-# Computing each value twice is still cheaper than that trip.
-_TOLERATED_REPEATS = 2
-_BARRIER = "__syncthreads();"
-
-
-def each(width: int, statement: str) -> str:
-    return f"UNROLL for (int i = 0; i < {width}; ++i) {statement}" if width > 1 else statement
-
-
-def guarded(conditions: Sequence[object], statement: str) -> str:
-    condition = " && ".join(str(one) for one in conditions if one is not None)
-    return f"if ({condition}) {statement}" if condition else statement
+# The terms that a turn of a run-time loop loads together, between a team's threads.
+_TERMS_A_TURN = 8
 
 
 class Cooperation:
@@ -42,19 +33,19 @@ class Cooperation:
         self._locals = lowering.locals
         self._threads = threads
         self._schedule = threads.schedule
-        self.shared_bytes = 0
-        self._partial_bytes = 0
-        self._partials: dict[str, Local] = {}
+        self.exchanges = Exchanges(self._locals, self._schedule)
+        # For each static reduction, the terms that one thread takes.
+        self.terms: Counter[Node] = Counter()
         lowering.rules |= dict.fromkeys(REDUCTIONS, self._reduce)
         lowering.rules[Op.FIND_GROUP] = self._find_group
-        self._costs: dict[Node, int] = {}
         self._teams: dict[Node, int] = {}
         for node in nodes:
-            self._estimate(node)
+            self._teams[node] = self._team(node)
 
-    def _estimate(self, node: Node) -> None:
-        own = _STAGING_COST if node.op in REDUCTIONS else int(node.op not in LEAVES | MOVES)
-        self._costs[node] = min(_STAGING_COST, own + sum(self._costs[one] for one in node.inputs))
+    def _team(self, node: Node) -> int:
+        """The neighbouring threads that would best share each element."""
+        if reduces_neighbours(node):
+            return math.gcd(self._chunks(node)[0], self._threads.thread.team)
         size = static_size(node.shape)
         teams = [
             self._teams[one]
@@ -62,13 +53,13 @@ class Cooperation:
             if static_size(one.shape) <= size * 4
             and not (node.op is Op.VIEW and static_size(one.shape) < size)
         ]
-        if reduces_neighbours(node):
-            teams = [math.gcd(self._chunks(node)[0], self._threads.thread.team)]
-        self._teams[node] = max(teams, default=1)
+        if loops_at_run_time(node):
+            teams.append(math.gcd(looping_team(node), self._threads.thread.team))
+        return max(teams, default=1)
 
     def _chunks(self, node: Node) -> tuple[int, int]:
         """The count and width of the chunks in what `node` reduces to one element."""
-        length = int(node.inputs[0].shape[node.axis])
+        length = int(node.reduced_size)
         width = min(self._schedule.vector, power_of_two_in(length))
         return length // width, width
 
@@ -79,50 +70,126 @@ class Cooperation:
         """
         size, team = static_size(node.shape), self._teams[node]
         if size > 1 and team > 1:
-            return self._threads.sweep(size * team), 1, team
+            return self._threads.sweep(size * team, last_axis(node) * team), 1, team
         width = math.gcd(self._schedule.vector, run)
-        return self._threads.sweep(size // width), width, 1
+        return self._threads.sweep(size // width, last_axis(node) // width), width, 1
 
     def _reduce(self, node: Node, position: Position, local: Local) -> None:
+        if loops_at_run_time(node):
+            self._reduce_at_run_time(node, position, local)
+            return
         inner = static_size(node.shape[node.axis + 1 :])
         if self._lowering.narrows(node, position, local, inner):
             return
-        length = int(node.inputs[0].shape[node.axis])
+        length, op = int(node.reduced_size), node.op.title()
         start = Position(
             position.rows, position.index // inner * (length * inner) + position.index % inner
         )
         local.named = True
         if inner > 1:
-            term = self._term(length)
-            first = start + (Index.of(term) * inner if term else 0)
-            self._accumulate(node, local, first, local.width, Sweep(Index(), term, None), ())
+            sweep, finish = self._down_columns(node, position, local)
+            self._accumulate(node, local, start + sweep.chunk * inner, local.width, sweep, finish)
             return
         chunks, width = self._chunks(node)
-        spread = position.spread
-        if spread == UNIFORM and chunks > 1 and self._schedule.threads_per_row > 1:
-            sweep = self._threads.sweep(chunks, whole_row=True)
-            self._accumulate(
-                node,
-                local,
-                start + sweep.chunk * width,
-                width,
-                sweep,
-                self._across_row(node, local),
-            )
-            return
-        # Neighbouring threads that want the same element split its terms between them.
+        spread, threads = position.spread, self._schedule.threads_per_row
+        if spread == UNIFORM and chunks > 1 and threads > 1:
+            # The blocks of a cluster want the same element, unless it depends on which they are.
+            is_common = not position.index.terms and not any(row.checked for row in position.rows)
+            if self._schedule.is_cluster and is_common and chunks > threads:
+                sweep, finish = (
+                    self._threads.sweep(chunks),
+                    self.exchanges.across_cluster(op, local),
+                )
+            else:
+                sweep, finish = (
+                    self._threads.own_sweep(chunks),
+                    self.exchanges.across_row(op, local),
+                )
+        else:
+            lane, team = self._sharers(spread, chunks)
+            term = self._term(chunks // team)
+            chunk = Index.of(lane) % team + (Index.of(term) * team if term else 0)
+            sweep, finish = Sweep(chunk, term, None), across_lanes(op, local, team)
+        self._accumulate(node, local, start + sweep.chunk * width, width, sweep, finish)
+
+    def _sharers(self, spread: Spread, terms: int = 0) -> tuple[Local, int]:
+        """Neighbouring threads that want the same element split its terms between them."""
         lane = spread.lane or self._threads.thread
-        team = math.gcd(chunks, spread.lanes, lane.team)
-        term = self._term(chunks // team)
-        chunk = Index.of(lane) % team + (Index.of(term) * team if term else 0)
-        finish = [f"{local.itself} = reduce_lanes<{node.op.title()}, {team}>({local.itself});"]
-        self._accumulate(
-            node,
-            local,
-            start + chunk * width,
-            width,
-            Sweep(chunk, term, None),
-            finish if team > 1 else (),
+        return lane, math.gcd(terms, spread.lanes, lane.team)
+
+    def _down_columns(
+        self, node: Node, position: Position, local: Local
+    ) -> tuple[Sweep, list[str]]:
+        """In a tile, threads that want the same element lie a period apart, and split its terms."""
+        length, threads = int(node.reduced_size), self._schedule.threads_per_row
+        period = max(self._period(position), self._teams[node.inputs[0]])
+        groups = threads // period
+        if self._schedule.tiles and groups > 1 and not length % groups:
+            finish = self.exchanges.across_columns(node.op.title(), local, period)
+            if finish is not None:
+                step = self._threads.step(length // groups)
+                own = Index.of(self._threads.thread) // period
+                return Sweep(own + (Index.of(step) * groups if step else 0), step, None), finish
+        term = self._term(length)
+        return Sweep(Index.of(term) if term else Index(), term, None), []
+
+    def _period(self, position: Position) -> int:
+        """After how many threads `position` repeats."""
+        threads, period = self._schedule.threads_per_row, 1
+        if position.spread.loops or any(row.spread != UNIFORM for row in position.rows):
+            return threads
+        for atom, _ in position.index.terms:
+            if atom.spread == UNIFORM:
+                continue
+            is_digit = isinstance(atom, Digits) and atom.base == Index.of(self._threads.thread)
+            if not (isinstance(atom, Digits) and is_digit and atom.modulus):
+                return threads
+            period = math.lcm(period, atom.divisor * atom.modulus)
+        return threads if threads % period else period
+
+    def _reduce_at_run_time(self, node: Node, position: Position, local: Local) -> None:
+        lowering, scalar, source = self._lowering, self._locals.scalar, node.inputs[0]
+        run = math.gcd(static_size(node.shape), *(even_run(one, node) for one in node.bounds))
+        if lowering.narrows(node, position, local, run):
+            return
+        bounds = [
+            str(lowering.fragment(one, position.within(node.shape, one.shape), 1))
+            for one in node.bounds
+        ]
+        start, stop = bounds or ["0", lowering.fields.size(term_of(node.reduced_size), True)]
+        lane, team = self._sharers(position.spread)
+        count = max(2, _TERMS_A_TURN // team)
+        turn, term = (
+            self._locals.loop("turn", UNLIMITED, False),
+            self._locals.loop("term", count, True),
+        )
+        length = scalar("length", "u32", f"{stop} - {start}", position.spread)
+        code = f"int(({length} + {count * team - 1}) / {count * team})"
+        if _shuffles_within(node):
+            code = f"reduce_lanes<Max, 32>({code})"
+        turns = scalar("turns", "int", code, position.spread)
+        turn.bound = str(turns)
+        own = Index.of(term) * team + Index.of(lane) % team
+        spread = merge([position.spread, turn.spread, own.spread])
+        offset = scalar("offset", "u32", f"u32({turn}) * {count * team} + {own}", spread)
+        # Past the end it repeats a term, so that loads need no guard.
+        place = scalar(
+            "place", "i64", f"max(min(i64({start} + {offset}), i64({stop} - 1)), 0LL)", spread
+        )
+        coordinates = position.coordinates(node.shape)
+        coordinates[node.axis] = place
+        head, update = self._updates(
+            node, local, Position.of(coordinates, source.shape), local.width
+        )
+        test = f"{offset} < {length}"
+        body = guarded([test], f"{{ {update} }}" if local.width > 1 else update)
+        terms = self._locals.routine(Routine(variable=term, body=(body,)))
+        local.named = True
+        local.definition = Routine(
+            head=(head,),
+            variable=turn,
+            needs=(turns, terms),
+            tail=tuple(across_lanes(node.op.title(), local, team)),
         )
 
     def _find_group(self, node: Node, position: Position, local: Local) -> None:
@@ -131,8 +198,7 @@ class Cooperation:
         if lowering.narrows(node, position, local, 1):
             return
         spread, count = position.spread, rows.shape[0]
-        lane = spread.lane or self._threads.thread
-        team = math.gcd(spread.lanes, lane.team)
+        lane, team = self._sharers(spread)
         term = self._locals.loop("first", UNLIMITED, unrolled=False)
         total = lowering.fields.size(term_of(count), enclosed=True)
         term.bound = f"({total} + {team - 1}) / {team}"
@@ -155,23 +221,6 @@ class Cooperation:
     def _term(self, count: int) -> Local | None:
         return self._locals.loop("term", count, count <= _MAX_UNROLLED_TERMS) if count > 1 else None
 
-    def _across_row(self, node: Node, local: Local) -> list[str]:
-        threads, op, total = self._schedule.threads_per_row, node.op.title(), local.itself
-        if threads <= WARP:
-            return [f"{total} = reduce_lanes<{op}, {threads}>({total});"]
-        words = self._schedule.block_threads // WARP * (1 if local.type == "float" else 2)
-        self._partial_bytes += max(16, 4 * words)
-        # Once shared memory runs short, reductions take turns with one array, at a barrier each.
-        shares = self._partial_bytes > _PARTIAL_BYTES
-        if not shares or local.type not in self._partials:
-            partials = self._partials[local.type] = self._locals.new(f"{local.hint}_partials", "")
-            extents = f"[ROWS_PER_BLOCK][{threads // WARP}]"
-            declaration = f"__shared__ __align__(16) {local.type} {partials.itself}{extents};"
-            partials.definition = Routine(head=(declaration,), waits=True)
-        own = f"{self._partials[local.type]}[threadIdx.y]"
-        reduction = f"{total} = reduce_warps<{op}>({total}, {own});"
-        return [_BARRIER, reduction, _BARRIER] if shares else [reduction]
-
     def _accumulate(
         self,
         node: Node,
@@ -181,8 +230,16 @@ class Cooperation:
         sweep: Sweep,
         finish: Sequence[str],
     ) -> None:
-        source = node.inputs[0]
-        total = f"{local.itself}[i]" if local.width > 1 else local.itself
+        self.terms[node] += width * turns_of(first.spread.loops)
+        head, update = self._updates(node, local, first, width)
+        body = guarded([sweep.live], f"{{ {update} }}" if sweep.live and width > 1 else update)
+        local.definition = Routine(
+            head=(head,), variable=sweep.step, body=(body,), tail=tuple(finish)
+        )
+
+    def _updates(self, node: Node, local: Local, first: Position, width: int) -> tuple[str, str]:
+        """The statement that starts `local`, and the one that takes in the terms at `first`."""
+        source, total = node.inputs[0], element(local)
         is_float = local.type == "float"
         fused = node.op is Op.SUM and is_float and source.op is Op.MULTIPLY
         terms = [
@@ -198,73 +255,21 @@ class Cooperation:
         else:
             update = f"{total} = {'max_nan' if is_float else 'max'}({total}, {terms[0]});"
         start = "0" if node.op is Op.SUM else f"lowest<{local.type}>()"
-        update = each(width, update)
-        local.definition = Routine(
-            head=(each(local.width, f"{total} = {start};"),),
-            variable=sweep.step,
-            body=(
-                guarded([sweep.live], f"{{ {update} }}" if sweep.live and width > 1 else update),
-            ),
-            tail=tuple(finish),
-        )
+        return each(local.width, f"{total} = {start};"), each(width, update)
 
-    def stage(self, node: Node, fragments: Fragments) -> Fragments:
-        """Serves a costly, often repeated value from shared memory. Returns what is left to do."""
-        size = static_size(node.shape)
-        floats = math.ceil(size / WARP) * (WARP + 4)
-        needed = 4 * floats * self._schedule.rows_per_block
-        rows = next((position.rows for position, _ in fragments), None)
-        if (
-            self._costs[node] < _STAGING_COST
-            or node.dtype.kind != "float"
-            or node.op in MOVES
-            or size == 1
-            or self._schedule.slices > 1
-            or self.shared_bytes + needed > _STAGING_BYTES
-            or rows is None
-            or any(position.rows != rows for position, _ in fragments)
-            or Position(rows, Index()).spread != UNIFORM
-            or self._repeats(node, fragments) <= _TOLERATED_REPEATS
-        ):
-            return fragments
-        hint = next(iter(fragments.values())).hint
-        place = f"{self.shared_bytes // 4} + threadIdx.y * {floats}".removeprefix("0 + ")
-        row = self._locals.scalar(
-            f"{hint}_shared", "float*", f"reinterpret_cast<float*>(dynamic_shared()) + {place}"
-        )
-        self.shared_bytes += needed
 
-        sweep, width, team = self.cover(node, size)
-        index = sweep.chunk // team * width
-        values = self._lowering.fragment(node, Position(rows, index), width)
-        leader = f"{sweep.chunk % team} == 0" if team > 1 else None
-        staging = self._locals.new("", "")
-        staging.definition = Routine(
-            variable=sweep.step,
-            body=(guarded([sweep.live, leader], f"store_staged({row}, {index}, {values.array});"),),
-            tail=(_BARRIER,),
-            waits=True,
-        )
-        # Reading through this name orders the reads after the barrier.
-        ready = self._locals.new(f"{hint}_staged", "const float*")
-        ready.definition = Routine(head=(f"{ready.itself} = {row};",), needs=(staging,))
-        for (position, width), local in fragments.items():
-            vector = self._locals.new(hint, f"Vector<float, {width}>", 1, local.spread)
-            vector.definition = Formula(f"load_staged<{width}>({ready}, {position.index})")
-            vector.named = True
-            self._lowering.index_vector(local, vector)
-        return {}
+def last_axis(node: Node) -> int:
+    """The innermost static size other than 1."""
+    return next((size for size in reversed(node.shape) if isinstance(size, int) and size > 1), 1)
 
-    def _repeats(self, node: Node, fragments: Fragments) -> float:
-        """How many times over the row's threads would compute `node` without staging."""
-        computed = 0.0
-        for position, width in fragments:
-            spread = position.spread
-            turns = math.prod(loop.size for loop in spread.loops)
-            teams = max(1, self._schedule.threads_per_row // spread.lanes)
-            if spread.lane is not None and spread.lane is not self._threads.thread:
-                # Threads past the end of the row would idle anyway.
-                steps = math.prod(loop.size for loop in spread.lane.spread.loops)
-                teams = min(teams, math.ceil(spread.lane.size / spread.lanes / steps))
-            computed += width * turns * teams
-        return computed / static_size(node.shape)
+
+def turns_of(loops: frozenset[Local]) -> int:
+    """One of unknown length counts once."""
+    return math.prod(loop.size for loop in loops if not loop.bound)
+
+
+def _shuffles_within(node: Node) -> bool:
+    """Whether the terms hold reductions of their own, which a whole warp must enter together."""
+    varying = [one for one in reachable(node.operands) if node.reduced_size in one.shape]
+    tables = reachable(one.inputs[0] for one in varying if one.op in LOOKUPS)
+    return any(one.op in REDUCTIONS | {Op.FIND_GROUP} for one in (*varying, *tables))

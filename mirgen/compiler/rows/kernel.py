@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import attrs
 
 from mirgen.compiler.cuda.code_size import require_compilable
@@ -10,30 +13,32 @@ from mirgen.compiler.cuda.library import helper_names
 from mirgen.compiler.cuda.rendering import entry_of, render_cuda
 from mirgen.compiler.cuda.text import Namer
 from mirgen.compiler.lowering.emit import TooMuchCodeError
-from mirgen.compiler.rows.schedule import RowSchedule, choose_rows
+from mirgen.compiler.rows.schedule import RowSchedule
 from mirgen.compiler.rows.sections import Section, SectionWriter, padding_section
+from mirgen.ir.declaration import Declaration
 from mirgen.ir.dims import Extent, Term, join, run_time_axes, spell
 from mirgen.ir.graph import Buffer, Program, RowLaunch, Store, reachable
 from mirgen.ir.ops import Op
 from mirgen.plan.kernels import Kernel
 
 # Besides the helpers: the names that generated statements use.
-RESERVED = frozenset({"args", "block", "i", "min", "max", "fmaf", "fabsf", "logf", "sqrtf"})
+_C_FUNCTIONS = "min max fmaf fabsf logf log1pf sqrtf sinf cosf rintf floorf ceilf"
+RESERVED = frozenset({"args", "block", "i", "inboxes", *_C_FUNCTIONS.split()})
+_HOPPER = 90
 
 
 @attrs.frozen
 class RowKernel:
     kernel: Kernel
+    schedule: RowSchedule
+    sections: tuple[Section, ...]
     # Buffers whose old values a thread might miss, because another has stored already.
     races: frozenset[Buffer]
     # (output, input) pairs in which each element is read only by the thread that stores it.
     in_place: frozenset[tuple[Buffer, Buffer]]
 
 
-def write_row_kernel(
-    program: Program, launch: RowLaunch, tuned: RowSchedule | None = None
-) -> RowKernel:
-    schedule = tuned or choose_rows(launch)
+def write_row_kernel(program: Program, launch: RowLaunch, schedule: RowSchedule) -> RowKernel:
     reserved = RESERVED | helper_names()
     fields = Fields("args.", program.declaration.spanning_dims(program.settings), reserved)
     written = frozenset(store.buffer for store in launch.stores)
@@ -43,16 +48,11 @@ def write_row_kernel(
 
     functions = Namer(reserved | {"run"})
     sections: dict[str, Section] = {}
-    try:
+    with refusing_too_much_code(launch.declaration):
         for axes, stores in groups.items():
             writer = SectionWriter(stores, written, schedule, fields, program.names)
             name = "_".join(["over", *map(str, axes)]) if axes else "once"
             sections[functions.take(name)] = writer.write(Namer(reserved))
-    except (TooMuchCodeError, RecursionError):
-        raise launch.declaration.location.error(
-            f"{launch.declaration.name} needs too much code for one kernel, since its values are "
-            "recomputed too often; split it into the steps of an @mg.pipeline"
-        ) from None
     require_compilable(
         (line for one in sections.values() for line in one.lines), launch.declaration
     )
@@ -73,12 +73,12 @@ def write_row_kernel(
     declared = fields.declared(buffer.name for buffer in program.buffers)
     entry = entry_of(launch.declaration)
     shared_bytes = max(section.shared_bytes for section in sections.values())
+    needs = _HOPPER if schedule.is_cluster else None
     source = render_cuda(
         "row.cu.j2",
         launch.declaration,
-        label=program.label
-        if launch.declaration is program.declaration
-        else launch.declaration.name,
+        needs=needs,
+        label=label_of(program, launch),
         schedule=schedule,
         grid=spell(grid),
         shared_bytes=shared_bytes,
@@ -100,9 +100,25 @@ def write_row_kernel(
         general_entry=f"{entry}_unaligned",
         alignments=alignments,
         reason=schedule.reason,
+        needs=needs,
     )
     parts = list(sections.values())
-    return RowKernel(kernel, _races(parts, groups), _in_place(parts))
+    return RowKernel(kernel, schedule, tuple(parts), _races(parts, groups), _in_place(parts))
+
+
+@contextmanager
+def refusing_too_much_code(declaration: Declaration) -> Iterator[None]:
+    try:
+        yield
+    except (TooMuchCodeError, RecursionError):
+        raise declaration.location.error(
+            f"{declaration.name} needs too much code for one kernel, since its values are "
+            "recomputed too often; split it into the steps of an @mg.pipeline"
+        ) from None
+
+
+def label_of(program: Program, launch: RowLaunch) -> str:
+    return program.label if launch.declaration is program.declaration else launch.declaration.name
 
 
 def _races(

@@ -5,10 +5,11 @@ the same order.
 """
 
 import math
+from collections.abc import Sequence
 
 import attrs
 
-from mirgen.ir.dims import static_size
+from mirgen.ir.dims import Extent, bounded, static_size
 from mirgen.ir.graph import Node, RowLaunch, Store, reachable
 from mirgen.ir.ops import LEAVES, MOVES, REDUCTIONS, Op
 from mirgen.ir.requests import MAX_THREADS, WARP
@@ -18,6 +19,17 @@ _VALUES_PER_THREAD = 32
 # Beyond this a row would spill out of the 64 registers that a full block leaves each thread.
 _MAX_RESIDENT_VALUES = 32
 _BLOCK_THREADS = 128
+# With no reduction to share, small shares spread a few rows over the GPU at no cost.
+_INDEPENDENT_VALUES = 16
+# A loop of unknown length waits for memory in each turn, so a row gets about this many threads.
+_LOOPING_THREADS, _LOOPING_VECTOR = 4096, 4
+# Rows from this length on are not mere lists of ids.
+_LONG_ROW = 256
+# The largest cluster that every Hopper GPU can run, and the values that a block of it prefers.
+_MAX_CLUSTER, _CLUSTER_SHARE = 8, 8192
+_CLUSTER_FROM = MAX_THREADS * _MAX_RESIDENT_VALUES
+_THREAD_COUNTS = (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP))
+CLUSTER_VALUES = _MAX_CLUSTER * MAX_THREADS * _MAX_RESIDENT_VALUES
 
 
 @attrs.frozen
@@ -33,6 +45,10 @@ class RowSchedule:
     # In larger blocks those registers would cost a whole block of occupancy.
     loads_early: bool
     reason: str
+    # If the slices are tiles: the parts of a store's first axes, and those of its last.
+    tiles: tuple[int, int] | None = None
+    # Whether the slices form a cluster, and so can share a reduction.
+    is_cluster: bool = False
 
     @property
     def block_threads(self) -> int:
@@ -46,7 +62,20 @@ def power_of_two_in(number: int) -> int:
 
 def reduces_neighbours(node: Node) -> bool:
     """Whether `node` reduces elements that lie next to each other."""
-    return node.op in REDUCTIONS and static_size(node.shape[node.axis + 1 :]) == 1
+    is_static = node.op in REDUCTIONS and isinstance(node.reduced_size, int)
+    return is_static and static_size(node.shape[node.axis + 1 :]) == 1
+
+
+def loops_at_run_time(node: Node) -> bool:
+    return node.op in REDUCTIONS and isinstance(node.reduced_size, Extent)
+
+
+def looping_team(node: Node) -> int:
+    """The threads that such a reduction would like for each element."""
+    [most] = bounded((node.reduced_size,))
+    useful = most // 8 if isinstance(most, int) else WARP
+    wanted = min(WARP, useful, _LOOPING_THREADS // static_size(node.shape))
+    return 1 << max(wanted.bit_length() - 1, 0)
 
 
 def store_length(store: Store) -> int:
@@ -63,15 +92,20 @@ def row_length(launch: RowLaunch) -> int:
     return max(*map(store_length, launch.stores), *lengths, 1)
 
 
-def choose_rows(launch: RowLaunch) -> RowSchedule:
+def choose_rows(launch: RowLaunch, may_slice: bool = True) -> RowSchedule:
     asked = launch.schedule
     nodes = reachable(launch.roots)
-    reduced = [node for node in nodes if reduces_neighbours(node)]
+    looping = [node for node in nodes if loops_at_run_time(node)]
     length = row_length(launch)
-    vector = asked.vector or _vector(launch, length)
+    vector = asked.vector or (_LOOPING_VECTOR if looping else _vector(launch, length))
     width = min(vector, power_of_two_in(length))
-    chunks = length // width
-    spans_warps = any(node.inputs[0].shape[node.axis] > WARP * width for node in reduced)
+    share = _share(length, width, nodes)
+    if looping:
+        size, team = max((static_size(node.shape), looping_team(node)) for node in looping)
+        if team > 1 and size >= length:
+            length, width = size * team, 1
+        share = width
+    spans_warps = _spans_warps(nodes, width)
     coupled = (
         spans_warps
         or any(node.op is Op.LOAD and node.buffer.role == "mutable" for node in nodes)
@@ -83,7 +117,7 @@ def choose_rows(launch: RowLaunch) -> RowSchedule:
         if asked.threads_per_row
         else [
             threads
-            for threads in (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP))
+            for threads in _THREAD_COUNTS
             if threads <= most and threads * (asked.rows_per_block or WARP) % WARP == 0
         ]
     )
@@ -91,20 +125,79 @@ def choose_rows(launch: RowLaunch) -> RowSchedule:
         raise launch.declaration.location.error(
             f"impossible schedule: no block of whole warps has {asked.rows_per_block} rows"
         )
-    slicings = [1] if coupled or asked.threads_per_row else _slicings(length)
+    slicings = [1]
+    if may_slice and not coupled and not asked.threads_per_row:
+        is_small = looping or not any(node.op in REDUCTIONS for node in nodes)
+        slicings = _slicings(length, share if is_small else 2 * _VALUES_PER_THREAD)
     threads, slices = min(
         ((threads, slices) for slices in slicings for threads in candidates),
-        key=lambda option: _cost(chunks, width, *option),
+        key=lambda option: _cost(length // width, share / width, *option),
     )
-    values = math.ceil(chunks / (threads * slices)) * width
+    schedule = _dealt(launch, length, vector, width, threads, slices)
+    if slices > 1:
+        reason = (
+            f"{schedule.reason}; the parts of a row are independent, so {slices} blocks share it"
+        )
+        schedule = attrs.evolve(schedule, reason=reason)
+    fits = schedule.resident and WARP < threads <= _BLOCK_THREADS // schedule.rows_per_block
+    return attrs.evolve(schedule, loads_early=spans_warps and fits)
+
+
+def tiled_rows(launch: RowLaunch, length: int, tiles: tuple[int, int]) -> RowSchedule:
+    """With a block for each tile of a row that holds `length` values in all."""
+    slices = math.prod(tiles)
+    vector = launch.schedule.vector or _vector(launch, length)
+    width = min(vector, power_of_two_in(length // slices))
+    # Only powers of two can share a reduction down columns.
+    threads = min(
+        (WARP << shift for shift in range(6)),
+        key=lambda threads: _cost(length // width, _VALUES_PER_THREAD / width, threads, slices),
+    )
+    schedule = _dealt(launch, length, vector, width, threads, slices)
+    reason = f"{schedule.reason}; a block takes one of {tiles[0]} x {tiles[1]} independent tiles"
+    return attrs.evolve(schedule, tiles=tiles, reason=reason)
+
+
+def cluster_rows(launch: RowLaunch, single: RowSchedule) -> RowSchedule | None:
+    """For rows too long for the registers of the one block that `single` gives them."""
+    length = row_length(launch)
+    width = min(single.vector, power_of_two_in(length))
+    nodes = reachable(launch.roots)
+    is_whole = any(reduces_neighbours(one) and static_size(one.shape) == 1 for one in nodes)
+    if single.slices > 1 or single.tiles or length <= _CLUSTER_FROM or not is_whole:
+        return None
+    blocks = min(_MAX_CLUSTER, math.ceil(length / _CLUSTER_SHARE))
+    threads = min(
+        range(_BLOCK_THREADS, MAX_THREADS + 1, WARP),
+        key=lambda threads: _cost(length // width, _VALUES_PER_THREAD / width, threads, blocks),
+    )
+    schedule = _dealt(launch, length, single.vector, width, threads, blocks)
+    reason = f"{schedule.reason}; a cluster of {blocks} blocks shares a row and its reductions"
+    return attrs.evolve(schedule, is_cluster=True, reason=reason)
+
+
+def _dealt(
+    launch: RowLaunch, length: int, vector: int, width: int, threads: int, slices: int
+) -> RowSchedule:
+    values = math.ceil(length // width / (threads * slices)) * width
     resident = values <= _MAX_RESIDENT_VALUES * (2 if threads <= MAX_THREADS // 4 else 1)
-    rows = asked.rows_per_block or max(1, _BLOCK_THREADS // threads)
+    rows = launch.schedule.rows_per_block or max(1, _BLOCK_THREADS // threads)
     where = "in registers" if resident else "and reads them again in each pass"
     reason = f"rows of {length}: each thread takes {values} values, {width} at a time, {where}"
-    if slices > 1:
-        reason += f"; the parts of a row are independent, so {slices} blocks share it"
-    loads_early = spans_warps and resident and WARP < threads <= _BLOCK_THREADS // rows
-    return RowSchedule(threads, rows, vector, slices, resident, loads_early, reason)
+    return RowSchedule(threads, rows, vector, slices, resident, False, reason)
+
+
+def _spans_warps(nodes: Sequence[Node], width: int) -> bool:
+    return any(reduces_neighbours(one) and int(one.reduced_size) > WARP * width for one in nodes)
+
+
+def _share(length: int, width: int, nodes: Sequence[Node]) -> int:
+    """The values that a thread would best take. Narrow loads need more of them in flight."""
+    if length < _LONG_ROW:
+        return min(_VALUES_PER_THREAD, 4 * width)
+    if any(node.op in REDUCTIONS for node in nodes):
+        return min(_VALUES_PER_THREAD, max(4 * width, 16))
+    return max(_INDEPENDENT_VALUES, width)
 
 
 def _vector(launch: RowLaunch, length: int) -> int:
@@ -125,16 +218,16 @@ def _shuffles(node: Node) -> bool:
     return node.op is Op.CONCAT and any(one.op not in LEAVES | MOVES for one in node.inputs)
 
 
-def _slicings(length: int) -> list[int]:
-    even = math.ceil(length / (2 * _BLOCK_THREADS * _VALUES_PER_THREAD))
+def _slicings(length: int, share: int) -> list[int]:
+    even = math.ceil(length / (_BLOCK_THREADS * share))
     return list(range(even, even + 8))
 
 
-def _cost(chunks: int, width: int, threads: int, slices: int) -> float:
+def _cost(chunks: int, best_steps: float, threads: int, slices: int) -> float:
     """Idle threads cost the most; then a share or a block that is far from the ideal size."""
     steps = math.ceil(chunks / (threads * slices))
     idle = threads * slices * steps / chunks - 1
-    share = math.log2(steps * width / min(_VALUES_PER_THREAD, 4 * width))
+    share = math.log2(steps / best_steps)
     # Fewer than 8 threads cannot cover a 128-byte line of their row.
     scattered = max(0.0, math.log2(min(8, chunks) / threads))
     large = max(0.0, math.log2(threads / (2 * _BLOCK_THREADS)))

@@ -12,11 +12,14 @@ from mirgen.compiler.cuda.text import Namer
 from mirgen.compiler.lowering.addressing import Addresses, contiguous_run
 from mirgen.compiler.lowering.emit import Emitter
 from mirgen.compiler.lowering.fragments import Access, Lowering
-from mirgen.compiler.lowering.locals import Local, Locals, Routine
+from mirgen.compiler.lowering.index import Index
+from mirgen.compiler.lowering.locals import UNIFORM, Local, Locals, Routine
 from mirgen.compiler.lowering.positions import Position
 from mirgen.compiler.lowering.stores import store_statement
-from mirgen.compiler.rows.cooperation import Cooperation, guarded
+from mirgen.compiler.rows.cooperation import Cooperation, last_axis, turns_of
+from mirgen.compiler.rows.exchanges import BARRIER, guarded
 from mirgen.compiler.rows.schedule import RowSchedule, store_length
+from mirgen.compiler.rows.staging import Staging
 from mirgen.compiler.rows.threads import Sweep, Threads
 from mirgen.ir.dims import Extent, Term, ceil_divide, join, product, run_time_axes, static_size
 from mirgen.ir.graph import Buffer, Node, Store, reachable
@@ -40,6 +43,11 @@ class Section:
     loads: Mapping[Buffer, set[Access]] = attrs.field(factory=dict)
     stores: Mapping[Buffer, Access] = attrs.field(factory=dict)
     alignments: Mapping[str, int] = attrs.field(factory=dict)
+    # The values that a thread loads, and its terms of each static reduction.
+    loaded: int = 0
+    terms: Mapping[Node, int] = attrs.field(factory=dict)
+    # Whether some of a row's blocks store nothing.
+    drops_blocks: bool = False
 
 
 class SectionWriter:
@@ -60,10 +68,13 @@ class SectionWriter:
         self._lowering = Lowering(self._locals, fields, self._addresses, names)
         self._nodes = reachable(node for store in stores for node in store.roots)
         self._cooperation = Cooperation(self._lowering, self._threads, self._nodes)
+        self._staging = Staging(self._lowering, self._threads, self._cooperation, self._nodes)
         self._axes = run_time_axes(stores[0].value.shape)
         self._rows, self._live_row = self._find_rows(self._axes)
         # For each loop: its store statements, and the values that they store.
         self._loops: dict[Local | None, tuple[list[str], list[Local]]] = {}
+        # Where a buffer is stored, if no two rows store to one place; and if no two threads do.
+        self._placed: dict[Buffer, Access] = {}
         self._exclusive: dict[Buffer, Access] = {}
 
     def _find_rows(self, axes: Sequence[Extent]) -> tuple[tuple[Local, ...], Local | None]:
@@ -89,7 +100,7 @@ class SectionWriter:
             self._store(store)
         for node in reversed(self._nodes):
             fragments = self._lowering.take(node)
-            self._lowering.define(node, self._cooperation.stage(node, fragments))
+            self._lowering.define(node, self._staging.stage(node, fragments))
         self._lowering.finish()
 
         loads: dict[Buffer, set[Access]] = {}
@@ -101,39 +112,69 @@ class SectionWriter:
             if loads.get(store.buffer, set()) - {self._exclusive.get(store.buffer)}
         }
         fenced = {buffer for buffer in exposed if self._barrier_protects(buffer, loads[buffer])}
-        lines = self._emit(namer, bool(fenced))
+        lines, loaded = self._emit(namer, bool(fenced))
         row_groups = ceil_divide(product(self._axes), self._schedule.rows_per_block)
         return Section(
             join("*", row_groups, self._schedule.slices),
             lines,
-            self._cooperation.shared_bytes,
+            self._staging.shared_bytes,
             frozenset(exposed - fenced),
             loads,
             self._exclusive,
             self._addresses.alignments,
+            loaded,
+            self._cooperation.terms,
+            self._threads.busy_slices < self._schedule.slices,
         )
 
     def _barrier_protects(self, buffer: Buffer, loads: set[Access]) -> bool:
-        """Whether one block does all of a row's loads and stores, and can hold the new values."""
+        """Whether each place is loaded only by the block that stores it, and before it does."""
+        stored = self._placed.get(buffer)
+        if stored is None or any(one.position.rows != stored.position.rows for one in loads):
+            return False
+        if loads == {stored} and (stored.position.index.terms or self._schedule.slices == 1):
+            return True
+        [store] = (one for one in self._stores if one.buffer is buffer)
+        owner = self._owner(store, stored.position.index)
         return (
-            self._schedule.slices == 1
-            and all(step is None or step.unrolled for step in self._loops)
-            and all(store.at is None for store in self._stores if store.buffer is buffer)
-            and all(access.position.rows == self._rows for access in loads)
+            self._holds_stores
+            and owner is not None
+            and all(self._owner(store, one.position.index) == owner for one in loads)
         )
 
-    def _emit(self, namer: Namer, fence: bool) -> list[str]:
+    def _owner(self, store: Store, index: Index) -> tuple[Index, ...] | None:
+        """What tells the block that stores a place, if that is the same for all of its threads."""
+        size, (parts, columns) = static_size(store.value.shape), self._schedule.tiles or (1, 1)
+        if self._schedule.slices != parts * columns or size % (parts * columns):
+            return None
+        across = min(last_axis(store.value), size // parts)
+        if across % columns or size // parts % across:
+            return None
+        owner = (index // (size // parts), index % across // (across // columns))
+        return owner if all(one.spread == UNIFORM for one in owner) else None
+
+    @property
+    def _holds_stores(self) -> bool:
+        """Whether a thread can keep all that it stores in registers."""
+        return all(step is None or step.unrolled for step in self._loops)
+
+    def _emit(self, namer: Namer, fence: bool) -> tuple[list[str], int]:
         routine = self._locals.routine
         loops = self._loops.items()
-        stores = [routine(Routine(variable=step, body=tuple(lines))) for step, (lines, _) in loops]
-        before = []
-        if fence:
+        before, in_turn = [], [BARRIER] if fence and not self._holds_stores else []
+        stores = [
+            routine(
+                Routine(variable=step, body=(*in_turn, *lines), needs=(*held,) if in_turn else ())
+            )
+            for step, (lines, held) in loops
+        ]
+        if fence and not in_turn:
             before = [
                 routine(Routine(variable=step, needs=tuple(held))) for step, (_, held) in loops
             ]
-            before.append(routine(Routine(head=("__syncthreads();",))))
+            before.append(routine(Routine(head=(BARRIER,))))
             before[-1].comment = "Every load of the old values comes before any store."
-        wait = routine(Routine(head=(_WAIT,)))
+        wait = routine(Routine(head=(*self._cooperation.exchanges.opening(), _WAIT)))
         emitter = Emitter(self._locals, [wait, *before, *stores], namer)
         loads = self._early_loads(emitter)
         early = [
@@ -147,7 +188,12 @@ class SectionWriter:
         ]
         # Reductions may read what a store overwrites, so all of them come first.
         fixed = [need for store in stores for need in emitter.prerequisites(store)]
-        return emitter.lines([*early, *fixed, *before, *stores])
+        loaded = sum(
+            self._lowering.loads[local].width * turns_of(emitter.loops[local])
+            for local in emitter.order
+            if local.words
+        )
+        return emitter.lines([*early, *fixed, *before, *stores]), loaded
 
     def _early_loads(self, emitter: Emitter) -> list[Local]:
         loads = [
@@ -178,7 +224,11 @@ class SectionWriter:
             format.per_byte, math.gcd(self._schedule.vector, format.block_columns or length)
         )
         chunks, size = store_length(store) // values, static_size(store.value.shape)
-        return self._threads.sweep(chunks), max(1, size // chunks), max(1, chunks // size)
+        return (
+            self._threads.sweep(chunks, length // values),
+            max(1, size // chunks),
+            max(1, chunks // size),
+        )
 
     def _store(self, store: Store) -> None:
         sweep, width, team = self._cover(store)
@@ -190,9 +240,12 @@ class SectionWriter:
             guarded([self._live_row, sweep.live, leader, *statement.conditions], statement.code)
         )
         held += statement.held
-        alone = position.index.terms or self._schedule.threads_per_row == 1
-        if store.at is None and team == 1 and alone:
-            self._exclusive[store.buffer] = Access(store.buffer, position, width)
+        stored_once = sum(one.buffer is store.buffer for one in self._stores) == 1
+        if store.at is None or (store.unique and stored_once):
+            access = self._placed[store.buffer] = Access(store.buffer, statement.position, width)
+            alone = position.index.terms or self._schedule.threads_per_row == 1
+            if team == 1 and alone and not sweep.wraps:
+                self._exclusive[store.buffer] = access
 
 
 def padding_section(buffer: Buffer, block_threads: int, fields: Fields) -> Section:

@@ -23,6 +23,8 @@ class Sweep:
     step: Local | None
     # Threads past the end repeat the last chunk, so that they can load and shuffle unguarded.
     live: Local | None
+    # Whether they start again from the first instead, and what they load there is of use.
+    wraps: bool = False
 
 
 class Threads:
@@ -31,6 +33,8 @@ class Threads:
         self._locals = locals
         self._sweeps: dict[tuple[int, int], Sweep] = {}
         self._steps: dict[int, Local] = {}
+        # The blocks of a row that have something to store.
+        self.busy_slices = 1
         count = schedule.threads_per_row
         self.thread = self._lane(locals.scalar("thread", "int", "threadIdx.x"), count)
         self.slice = locals.scalar("slice", "int", f"block % {schedule.slices}")
@@ -42,28 +46,55 @@ class Threads:
         variable.spread = Spread(variable.spread.loops, variable, 1)
         return variable
 
-    def sweep(self, chunks: int, *, whole_row: bool = False) -> Sweep:
-        """With `whole_row`, this block covers every chunk even where blocks share the row."""
-        key = (chunks, 1 if whole_row else self.schedule.slices)
-        if key not in self._sweeps:
-            self._sweeps[key] = self._new_sweep(*key)
-        return self._sweeps[key]
+    def sweep(self, chunks: int, across: int | None = None) -> Sweep:
+        """The row's blocks share it. `across` counts the chunks along a store's last axis."""
+        slices, tiles = self.schedule.slices, self.schedule.tiles
+        if tiles and across and not chunks % slices:
+            part = chunks // tiles[0]
+            across = min(across, part)
+            if not part % across and not across % tiles[1]:
+                own, run, tile = (
+                    self.own_sweep(chunks // slices),
+                    across // tiles[1],
+                    Index.of(self.slice),
+                )
+                corner = tile // tiles[1] * part + tile % tiles[1] * run
+                self.busy_slices = slices
+                return attrs.evolve(own, chunk=corner + own.chunk // run * across + own.chunk % run)
+        each = math.ceil(chunks / (self.schedule.threads_per_row * slices))
+        busy = math.ceil(chunks / (each * self.schedule.threads_per_row))
+        self.busy_slices = max(self.busy_slices, busy)
+        return self._cached(chunks, slices)
+
+    def own_sweep(self, chunks: int) -> Sweep:
+        """This block covers every chunk, even where blocks share the row."""
+        return self._cached(chunks, 1)
+
+    def _cached(self, chunks: int, slices: int) -> Sweep:
+        if (chunks, slices) not in self._sweeps:
+            self._sweeps[chunks, slices] = self._new_sweep(chunks, slices)
+        return self._sweeps[chunks, slices]
+
+    def step(self, steps: int) -> Local | None:
+        """Loops of one length share a variable, so that they can share what they load."""
+        if steps > 1 and steps not in self._steps:
+            unrolled = self.schedule.resident and steps <= _MAX_UNROLLED_STEPS
+            self._steps[steps] = self._locals.loop("step", steps, unrolled)
+        return self._steps.get(steps)
 
     def _new_sweep(self, chunks: int, slices: int) -> Sweep:
         threads = self.schedule.threads_per_row
         steps = math.ceil(chunks / (threads * slices))
-        chunk, step = Index.of(self.thread), None
-        if steps > 1:
-            unrolled = self.schedule.resident and steps <= _MAX_UNROLLED_STEPS
-            if steps not in self._steps:
-                self._steps[steps] = self._locals.loop("step", steps, unrolled)
-            step = self._steps[steps]
+        chunk, step = Index.of(self.thread), self.step(steps)
+        if step:
             chunk += Index.of(step) * threads
         if slices > 1:
             chunk += Index.of(self.slice) * (steps * threads)
         if chunk.high < chunks:
             return Sweep(chunk, step, None)
         live = self._locals.scalar("in_row", "bool", f"{chunk} < {chunks}", chunk.spread)
+        if self.schedule.tiles and slices == 1 and not threads % chunks:
+            return Sweep(chunk % chunks, step, live, wraps=True)
         clamped = self._locals.scalar("chunk", "int", f"min({chunk}, {chunks - 1})", chunk.spread)
         return Sweep(Index.of(self._lane(clamped, chunks)), step, live)
 

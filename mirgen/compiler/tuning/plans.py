@@ -75,10 +75,10 @@ def with_choice(plan: Plan, site: Site, target: Target, choice: Choice) -> Plan:
     default = kernels[own[-1]]
     if isinstance(choice, Schedule):
         tuned = [_row_kernel(plan, site, choice, default)]
-        # It must not even serve as the fallback, or a row's bits would depend on its alignment.
-        kernels[own[-1]] = attrs.evolve(
-            default, replaced_on=(*default.replaced_on, target.capability)
-        )
+        # None may even serve as the fallback, or a row's bits would depend on its alignment.
+        for place in (one for one in own if kernels[one].runs_on(target.capability)):
+            replaced = (*kernels[place].replaced_on, target.capability)
+            kernels[place] = attrs.evolve(kernels[place], replaced_on=replaced)
     else:
         tuned = [_product_kernel(site, target, span) for span in choice]
     kernels[own[0] : own[0]] = [
