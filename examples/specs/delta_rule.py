@@ -23,4 +23,4 @@ def delta_rule(
     decayed = state[ids] * mg.exp(log_decay)[..., None, None]
     error = (v - mg.einsum("thk,thkv->thv", k, decayed)) * beta[..., None]
     updated = state.store(decayed + k[..., None] * error[:, :, None], at=ids, unique=True)
-    return (mg.einsum("thk,thkv->thv", q, updated) * key_dim**-0.5).to(q.dtype)
+    return (mg.einsum("thk,thkv->thv", q, updated) / mg.sqrt(key_dim)).to(q.dtype)

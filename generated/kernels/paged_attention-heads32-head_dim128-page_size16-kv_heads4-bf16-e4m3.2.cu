@@ -7,9 +7,9 @@
 // Why:    rows of 4096: each thread takes 4 values, 4 at a time, in registers; the parts of a row are independent, so 8 blocks share it
 // Entry:  paged_attention_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else paged_attention_kernel_unaligned. Strides count elements.
-// Body:   from line 217, after the helpers that it calls.
+// Body:   from line 219, after the helpers that it calls.
 
-namespace mirgen::paged_attention_7ec67dea {
+namespace mirgen::paged_attention_d4e0cbdf {
 
 #ifdef __CUDACC__
 
@@ -49,6 +49,8 @@ using namespace mirgen_emulator::instructions;
 #endif
 
 #define UNROLL _Pragma("unroll")
+
+#define ROLLED _Pragma("unroll 1")
 
 using u8 = unsigned char;
 
@@ -224,18 +226,9 @@ struct Arguments {
   bf16* out;
   i64 out_stride0;
   i64 out_stride1;
-  const float* total_parts_8;
-  i64 total_parts_8_stride0;
-  i64 total_parts_8_stride2;
-  i64 total_parts_8_stride3;
-  const float* values_parts_9;
-  i64 values_parts_9_stride0;
-  i64 values_parts_9_stride2;
-  i64 values_parts_9_stride3;
-  const float* peak_parts_10;
-  i64 peak_parts_10_stride0;
-  i64 peak_parts_10_stride2;
-  i64 peak_parts_10_stride3;
+  const float* total_parts;
+  const float* values_parts;
+  const float* peak_parts;
   i64 window;
   i64 max_pages;
 };
@@ -262,18 +255,18 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
 
   // peak = mg.max(scores) if sink is None else mg.maximum(mg.max(scores), sink)
   const i64 pieces = min(shift_right(i64(u64(i64(u64(stop) - start)) + 255LL), 8LL), 64LL);
+  const u32 last = max(pieces - 1, 0LL);
   const u32 length_2 = pieces - 0LL;
   const int turns = int((length_2 + 63) / 64);
   float peak = lowest<float>();
-  for (int turn = 0; turn < turns; ++turn) {
+  ROLLED for (int turn = 0; turn < turns; ++turn) {
     UNROLL for (int term = 0; term < 2; ++term) {
       const u32 offset = u32(turn) * 64 + term * 32 + thread % 32;
-      const i64 place = max(min(i64(0LL + offset), i64(pieces - 1)), 0LL);
-      const float* peak_parts_10_row = args.peak_parts_10 + row * args.peak_parts_10_stride0
-          + place * args.peak_parts_10_stride2;
-      const Vector<float, 1> peak_parts_10 = load<1, ALIGNED>(
-          peak_parts_10_row + (slice * 4 + thread / 32) * args.peak_parts_10_stride3);
-      if (offset < length_2) peak = max_nan(peak, peak_parts_10[0]);
+      const i64 place = min(u32(0LL) + offset, last);
+      const float* peak_parts_row = args.peak_parts + i64(row) * 2048 + i64(place) * 32;
+      const Vector<float, 1> peak_parts =
+          load<1, ALIGNED>(peak_parts_row + i64(slice * 4 + thread / 32) * 1);
+      if (offset < length_2) peak = max_nan(peak, peak_parts[0]);
     }
   }
   peak = reduce_lanes<Max, 32>(peak);
@@ -282,40 +275,36 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   // values = mg.einsum("thgj,tjhd->thgd", weights.to(q.dtype), v_cache[page, slot])
   float values[4];
   UNROLL for (int i = 0; i < 4; ++i) values[i] = 0;
-  for (int turn_2 = 0; turn_2 < turns_2; ++turn_2) {
+  ROLLED for (int turn_2 = 0; turn_2 < turns_2; ++turn_2) {
     UNROLL for (int term_2 = 0; term_2 < 8; ++term_2) {
       const u32 offset_2 = u32(turn_2) * 8 + term_2;
-      const i64 place_2 = max(min(i64(0LL + offset_2), i64(pieces - 1)), 0LL);
-      const float* values_parts_9_row = args.values_parts_9 + row * args.values_parts_9_stride0
-          + place_2 * args.values_parts_9_stride2;
-      const Vector<float, 4> values_parts_9 = load<4, ALIGNED>(values_parts_9_row
-          + (slice * 4 + thread / 32) * args.values_parts_9_stride3 + thread % 32 * 4);
-      const float* peak_parts_10_row_2 = args.peak_parts_10 + row * args.peak_parts_10_stride0
-          + place_2 * args.peak_parts_10_stride2;
-      const Vector<float, 1> peak_parts_10_2 = load<1, ALIGNED>(
-          peak_parts_10_row_2 + (slice * 4 + thread / 32) * args.peak_parts_10_stride3);
-      const float rescale = exp_approx(peak_parts_10_2[0] - peak);
+      const i64 place_2 = min(u32(0LL) + offset_2, last);
+      const float* values_parts_row = args.values_parts + i64(row) * 262144 + i64(place_2) * 4096;
+      const Vector<float, 4> values_parts =
+          load<4, ALIGNED>(values_parts_row + i64(slice * 4 + thread / 32) * 128 + thread % 32 * 4);
+      const float* peak_parts_row_2 = args.peak_parts + i64(row) * 2048 + i64(place_2) * 32;
+      const Vector<float, 1> peak_parts_2 =
+          load<1, ALIGNED>(peak_parts_row_2 + i64(slice * 4 + thread / 32) * 1);
+      const float rescale = exp_approx(peak_parts_2[0] - peak);
       if (offset_2 < length_2) { UNROLL for (int i = 0; i < 4; ++i) values[i] =
-          fmaf(values_parts_9[i], rescale, values[i]); }
+          fmaf(values_parts[i], rescale, values[i]); }
     }
   }
 
   // total = mg.sum(weights) if sink is None else mg.sum(weights) + mg.exp(sink - peak)
   float total = 0;
-  for (int turn_3 = 0; turn_3 < turns; ++turn_3) {
+  ROLLED for (int turn_3 = 0; turn_3 < turns; ++turn_3) {
     UNROLL for (int term_3 = 0; term_3 < 2; ++term_3) {
       const u32 offset_3 = u32(turn_3) * 64 + term_3 * 32 + thread % 32;
-      const i64 place_3 = max(min(i64(0LL + offset_3), i64(pieces - 1)), 0LL);
-      const float* total_parts_8_row = args.total_parts_8 + row * args.total_parts_8_stride0
-          + place_3 * args.total_parts_8_stride2;
-      const Vector<float, 1> total_parts_8 = load<1, ALIGNED>(
-          total_parts_8_row + (slice * 4 + thread / 32) * args.total_parts_8_stride3);
-      const float* peak_parts_10_row_3 = args.peak_parts_10 + row * args.peak_parts_10_stride0
-          + place_3 * args.peak_parts_10_stride2;
-      const Vector<float, 1> peak_parts_10_3 = load<1, ALIGNED>(
-          peak_parts_10_row_3 + (slice * 4 + thread / 32) * args.peak_parts_10_stride3);
-      const float rescale_2 = exp_approx(peak_parts_10_3[0] - peak);
-      if (offset_3 < length_2) total = fmaf(total_parts_8[0], rescale_2, total);
+      const i64 place_3 = min(u32(0LL) + offset_3, last);
+      const float* total_parts_row = args.total_parts + i64(row) * 2048 + i64(place_3) * 32;
+      const Vector<float, 1> total_parts =
+          load<1, ALIGNED>(total_parts_row + i64(slice * 4 + thread / 32) * 1);
+      const float* peak_parts_row_3 = args.peak_parts + i64(row) * 2048 + i64(place_3) * 32;
+      const Vector<float, 1> peak_parts_3 =
+          load<1, ALIGNED>(peak_parts_row_3 + i64(slice * 4 + thread / 32) * 1);
+      const float rescale_2 = exp_approx(peak_parts_3[0] - peak);
+      if (offset_3 < length_2) total = fmaf(total_parts[0], rescale_2, total);
     }
   }
   total = reduce_lanes<Sum, 32>(total);
@@ -330,14 +319,14 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
       pack<bf16>(out_values));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 paged_attention_kernel(const __grid_constant__ Arguments args) {
   over_tokens<true>(args, blockIdx.x);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW * ROWS_PER_BLOCK, 1)
 paged_attention_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::paged_attention_7ec67dea
+}  // namespace mirgen::paged_attention_d4e0cbdf

@@ -8,9 +8,9 @@
 //         take 8 heads at a time; one pass finds the maximum and the sums that it weights
 // Entry:  paged_attention_kernel if addresses and strides are multiples of 16 bytes and every
 //         RowStride::run is 0, else paged_attention_kernel_unaligned. Strides count elements.
-// Body:   from line 379, after the helpers that it calls.
+// Body:   from line 409, after the helpers that it calls.
 
-namespace mirgen::paged_attention_0fee8a1d {
+namespace mirgen::paged_attention_42b90f60 {
 
 #ifdef __CUDACC__
 
@@ -43,6 +43,11 @@ __device__ inline void wait_for_earlier_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Safe before that wait too, since L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 }
 
 // sums[16 x 8] += a[16 x 16] * b[16 x 8], where each thread holds four of the sums.
@@ -152,6 +157,13 @@ __device__ inline Vector<T, N> load(const T* source) {
     }
   }
   return loaded;
+}
+
+// `source` in global memory, or else N zeros. Unlike a branch, it lets many loads start together.
+template <int N, class T>
+__device__ inline const T* or_zeros(bool wanted, const T* source) {
+  static uint4 zeros[(N * sizeof(T) + 15) / 16];
+  return wanted ? source : reinterpret_cast<const T*>(zeros);
 }
 
 template <bool ALIGNED, class T, int N>
@@ -287,6 +299,24 @@ __device__ inline void split_pair(float low, float high, u32 (&parts)[PARTS]) {
   }
 }
 
+// The addresses of ROWS rows, one in each lane.
+template <class T, int ROWS>
+struct LaneRows {
+  const T* own;
+
+  __device__ const T* at(int row) const {
+    return reinterpret_cast<const T*>(__shfl_sync(0xFFFFFFFF, u64(own), row));
+  }
+  template <int LENGTH>
+  __device__ void prefetch() const {
+    constexpr int LINE = 128 / sizeof(T), COPIES = 32 / ROWS;
+    UNROLL for (int first = 0; first < LENGTH; first += COPIES * LINE) {
+      const int column = first + threadIdx.x % 32 / ROWS * LINE;
+      if (column < LENGTH) prefetch_to_l2(own + column);
+    }
+  }
+};
+
 // A row of LENGTH values for each quad of lanes, which take its runs of RUN in turn.
 template <class T, int PARTS, int LENGTH, int RUN>
 struct Queries {
@@ -409,10 +439,10 @@ struct Arguments {
   i64 max_pages;
   i64 window;
   i64 pages;
-  float* total_parts_8;
-  float* values_parts_9;
+  float* total_parts;
+  float* values_parts;
   i64 tokens;
-  float* peak_parts_10;
+  float* peak_parts;
 };
 
 struct Bounds { u32 start, stop; };
@@ -465,8 +495,8 @@ __device__ __forceinline__ Vector<float, 8> query(
 }
 
 template <bool ALIGNED>
-__device__ __forceinline__ Vector<bf16, 8> key(
-    const Arguments& args, i64 row, int head, int j, int run) {
+__device__ __forceinline__ const bf16* key(
+    const Arguments& args, i64 row, int head, u32 j, int run) {
   // j = mg.span(length, start=length - window, at_most=max_pages * page_size)
   const i64 j_2 = i64(j);
   const i64 checked_j_quotient = checked_id(floor_divide(j_2, 16LL), args.max_pages);
@@ -481,14 +511,13 @@ __device__ __forceinline__ Vector<bf16, 8> key(
       : -1;
   const bf16* k_cache_row = args.k_cache + args.k_cache_stride0.offset<ALIGNED>(found);
   const int entry = max(checked_slot_reshape, 0LL);
-  const Vector<bf16, 8> k_cache = found >= 0 ? load<8, ALIGNED>(k_cache_row + entry
-      * args.k_cache_stride1 + (head / 8) * args.k_cache_stride2 + run * 8) : Vector<bf16, 8>{};
-  return k_cache;
+  return or_zeros<128>(found >= 0,
+      k_cache_row + entry * args.k_cache_stride1 + (head / 8) * args.k_cache_stride2 + run * 8);
 }
 
 template <bool ALIGNED>
 __device__ __forceinline__ float score_of(
-    const Arguments& args, i64 row, int head, int j, const float* products) {
+    const Arguments& args, i64 row, int head, u32 j, const float* products) {
   const float k_scale = args.k_scale[0];
 
   // scores *= k_scale * (head_dim**-0.5 if scale is None else scale)
@@ -498,21 +527,21 @@ __device__ __forceinline__ float score_of(
 
 template <bool ALIGNED>
 __device__ __forceinline__ Vector<float, 1> total_terms(
-    const Arguments& args, i64 row, int head, int j, const float* products, float weight) {
+    const Arguments& args, i64 row, int head, u32 j, const float* products, float weight) {
   const float weights = weight;
   return pack<float>({weights});
 }
 
 template <bool ALIGNED>
 __device__ __forceinline__ float factor_of(
-    const Arguments& args, i64 row, int head, int j, const float* products, float weight) {
+    const Arguments& args, i64 row, int head, u32 j, const float* products, float weight) {
   const float weights = weight;
   return bf16::round(weights);
 }
 
 template <bool ALIGNED>
-__device__ __forceinline__ Vector<bf16, 8> value(
-    const Arguments& args, i64 row, int head, int j, int run) {
+__device__ __forceinline__ const bf16* value(
+    const Arguments& args, i64 row, int head, u32 j, int run) {
   // j = mg.span(length, start=length - window, at_most=max_pages * page_size)
   const i64 j_2 = i64(j);
   const i64 checked_j_quotient = checked_id(floor_divide(j_2, 16LL), args.max_pages);
@@ -527,9 +556,8 @@ __device__ __forceinline__ Vector<bf16, 8> value(
       : -1;
   const bf16* v_cache_row = args.v_cache + args.v_cache_stride0.offset<ALIGNED>(found);
   const int entry = max(checked_slot_reshape, 0LL);
-  const Vector<bf16, 8> v_cache = found >= 0 ? load<8, ALIGNED>(v_cache_row + entry
-      * args.v_cache_stride1 + (head / 8) * args.v_cache_stride2 + run * 8) : Vector<bf16, 8>{};
-  return v_cache;
+  return or_zeros<128>(found >= 0,
+      v_cache_row + entry * args.v_cache_stride1 + (head / 8) * args.v_cache_stride2 + run * 8);
 }
 
 __device__ inline Place place_of(const Piece& piece, int slot) {
@@ -546,7 +574,9 @@ template <bool ALIGNED>
 __device__ __forceinline__ void fold_piece(const Arguments& args, const Piece& piece,
                                            Results& results) {
   constexpr int HELD = 4 * STEPS;
-  const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, corner = threadIdx.x % 4;
+  // The shuffle tells the compiler that a warp stays together.
+  const int warp = __shfl_sync(0xFFFFFFFF, threadIdx.x / 32, 0);
+  const int quad = threadIdx.x % 32 / 4, corner = threadIdx.x % 4;
   const int corner_index = place_of(piece, 0).index, first_head = corner_index / WIDTH;
   const u32 stop = piece.bounds.stop;
   int heads[HALVES];
@@ -561,28 +591,43 @@ __device__ __forceinline__ void fold_piece(const Arguments& args, const Piece& p
   }
   using Sums = WeightedSums<bf16, 1, SLOT_WIDTH, 8>;
   Sums sums[HALVES] = {};
-  const int first_run = corner_index % WIDTH / 8 + quad;
+  const int first_run = corner_index % WIDTH / 8;
   struct {
     float peak = -infinity();
     float total = 0;
   } own[HALVES];
 
-  for (u32 first = piece.bounds.start + 16 * STEPS * warp; first < stop; first += TURN) {
+  u32 first = piece.bounds.start + 16 * STEPS * warp;
+  LaneRows<bf16, 16 * STEPS> key_rows;
+  LaneRows<bf16, 16 * STEPS> value_rows;
+  const auto find_rows = [&](u32 from) {
+    const u32 j = min(from + threadIdx.x % (16 * STEPS), stop - 1);
+    key_rows.own = key<ALIGNED>(args, piece.row, first_head, j, 0);
+    value_rows.own = value<ALIGNED>(args, piece.row, first_head, j, first_run);
+  };
+  find_rows(first);
+  for (; first < stop; first += TURN) {
     // Past the end a lane repeats the last entry, and gives it no weight.
-    const auto entry = [&](int i) { return first + i / 2 * 8 + 2 * corner + i % 2; };
+    const auto offset = [&](int i) { return i / 2 * 8 + 2 * corner + i % 2; };
+    const auto entry = [&](int i) { return first + offset(i); };
     Vector<bf16, 8> keys[2 * STEPS][queries->RUNS];
     UNROLL for (int eight = 0; eight < 2 * STEPS; ++eight) {
-      const int j = min(first + 8 * eight + quad, stop - 1);
+      const bf16* row = key_rows.at(8 * eight + quad);
       UNROLL for (int run = 0; run < queries->RUNS; ++run) {
-        keys[eight][run] = key<ALIGNED>(args, piece.row, first_head, j, 4 * run + corner);
+        keys[eight][run] = load<8, ALIGNED>(row + (4 * run + corner) * 8);
       }
     }
     Vector<bf16, 8> values[HELD][Sums::RUNS];
     UNROLL for (int i = 0; i < HELD; ++i) {
-      const int j = min(entry(i), stop - 1);
+      const bf16* row = value_rows.at(offset(i));
       UNROLL for (int run = 0; run < Sums::RUNS; ++run) {
-        values[i][run] = value<ALIGNED>(args, piece.row, first_head, j, first_run + 8 * run);
+        values[i][run] = load<8, ALIGNED>(row + (8 * run + quad) * 8);
       }
+    }
+    if (first + TURN < stop) {
+      find_rows(first + TURN);
+      key_rows.prefetch<128>();
+      value_rows.prefetch<SLOT_WIDTH>();
     }
 
     float products[HALVES][HELD][1];
@@ -596,7 +641,7 @@ __device__ __forceinline__ void fold_piece(const Arguments& args, const Piece& p
     UNROLL for (int half = 0; half < HALVES; ++half) {
       float scores[HELD], higher = own[half].peak;
       UNROLL for (int i = 0; i < HELD; ++i) {
-        const int j = min(entry(i), stop - 1);
+        const u32 j = min(entry(i), stop - 1);
         scores[i] = score_of<ALIGNED>(args, piece.row, heads[half], j, products[half][i]);
         if (entry(i) < stop) higher = max_nan(higher, scores[i]);
       }
@@ -607,7 +652,7 @@ __device__ __forceinline__ void fold_piece(const Arguments& args, const Piece& p
       sums[half].scale(rescale);
       float factors[HELD];
       UNROLL for (int i = 0; i < HELD; ++i) {
-        const int j = min(entry(i), stop - 1);
+        const u32 j = min(entry(i), stop - 1);
         const float weight = weight_of(scores[i], higher);
         {
           const auto term = total_terms<ALIGNED>(args, piece.row, heads[half], j, products[half][i], weight);
@@ -646,13 +691,13 @@ __device__ __forceinline__ void store_piece(const Arguments& args, const Piece& 
     UNROLL for (int warp = 0; warp < WARPS; ++warp) {
       weights[warp] = weight_of(results.peak[warp][slot], peak);
     }
-    if (index % WIDTH == 0) args.peak_parts_10[part * (HEADS / SPANS) + index / WIDTH] = peak;
+    if (index % WIDTH == 0) args.peak_parts[part * (HEADS / SPANS) + index / WIDTH] = peak;
     if (index % WIDTH == 0) {
       float joined = 0;
       UNROLL for (int warp = 0; warp < WARPS; ++warp) {
         joined = Sum::combine(joined, results.total[warp][slot] * weights[warp]);
       }
-      args.total_parts_8[part * (HEADS / SPANS) + index / WIDTH] = joined;
+      args.total_parts[part * (HEADS / SPANS) + index / WIDTH] = joined;
     }
     {
       float joined[RUN];
@@ -663,7 +708,7 @@ __device__ __forceinline__ void store_piece(const Arguments& args, const Piece& 
           joined[i] = warp ? Sum::combine(joined[i], own) : own;
         }
       }
-      store<true>(args.values_parts_9 + part * (SIZE / SPANS) + index, pack<float>(joined));
+      store<true>(args.values_parts + part * (SIZE / SPANS) + index, pack<float>(joined));
     }
   }
 }
@@ -718,4 +763,4 @@ paged_attention_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args);
 }
 
-}  // namespace mirgen::paged_attention_0fee8a1d
+}  // namespace mirgen::paged_attention_42b90f60

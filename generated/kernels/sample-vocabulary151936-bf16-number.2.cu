@@ -6,7 +6,7 @@
 // Block:  512, with 0 bytes of dynamic shared memory
 // Body:   from line 259, after the helpers that it calls.
 
-namespace mirgen::draw_4570c78d {
+namespace mirgen::draw_6ed49882 {
 
 #ifdef __CUDACC__
 
@@ -232,29 +232,29 @@ __device__ inline T running_sum(T value) {
   return value;
 }
 
-}  // namespace mirgen::draw_4570c78d
+}  // namespace mirgen::draw_6ed49882
 
-using mirgen::draw_4570c78d::Factor;
-using mirgen::draw_4570c78d::Ids;
-using mirgen::draw_4570c78d::Max;
-using mirgen::draw_4570c78d::RowStride;
-using mirgen::draw_4570c78d::Sum;
-using mirgen::draw_4570c78d::Vector;
-using mirgen::draw_4570c78d::bf16;
-using mirgen::draw_4570c78d::exp2_approx;
-using mirgen::draw_4570c78d::i64;
-using mirgen::draw_4570c78d::infinity;
-using mirgen::draw_4570c78d::load;
-using mirgen::draw_4570c78d::pack;
-using mirgen::draw_4570c78d::reduce_lanes;
-using mirgen::draw_4570c78d::reduce_warps;
-using mirgen::draw_4570c78d::rows_are_aligned;
-using mirgen::draw_4570c78d::running_sum;
-using mirgen::draw_4570c78d::to_float;
-using mirgen::draw_4570c78d::u16;
-using mirgen::draw_4570c78d::u32;
-using mirgen::draw_4570c78d::u64;
-using mirgen::draw_4570c78d::wait_for_earlier_kernel;
+using mirgen::draw_6ed49882::Factor;
+using mirgen::draw_6ed49882::Ids;
+using mirgen::draw_6ed49882::Max;
+using mirgen::draw_6ed49882::RowStride;
+using mirgen::draw_6ed49882::Sum;
+using mirgen::draw_6ed49882::Vector;
+using mirgen::draw_6ed49882::bf16;
+using mirgen::draw_6ed49882::exp2_approx;
+using mirgen::draw_6ed49882::i64;
+using mirgen::draw_6ed49882::infinity;
+using mirgen::draw_6ed49882::load;
+using mirgen::draw_6ed49882::pack;
+using mirgen::draw_6ed49882::reduce_lanes;
+using mirgen::draw_6ed49882::reduce_warps;
+using mirgen::draw_6ed49882::rows_are_aligned;
+using mirgen::draw_6ed49882::running_sum;
+using mirgen::draw_6ed49882::to_float;
+using mirgen::draw_6ed49882::u16;
+using mirgen::draw_6ed49882::u32;
+using mirgen::draw_6ed49882::u64;
+using mirgen::draw_6ed49882::wait_for_earlier_kernel;
 
 #line 1 "sample.cu.j2"
 constexpr int THREADS = 512, VOCABULARY = 151936, CHUNK = 128, CHUNKS = 1187;
@@ -328,6 +328,28 @@ struct Row {
   __device__ float weight_of(float logit) const {
     const float weight = logit == top ? 1 : exp2_approx((logit - top) * exponent);
     return weight >= 0x1p-40f ? weight : 0;
+  }
+};
+
+// Each visits its logits, or at least those whose key is `low` or more.
+struct Maxima {
+  const Logit* maxima;
+
+  template <class Visit>
+  __device__ void operator()(u32, Visit visit) const {
+    for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS) visit(to_float(maxima[chunk]));
+  }
+};
+
+struct LiveLogits {
+  const Shared& shared;
+  const Row& row;
+
+  template <class Visit>
+  __device__ void operator()(u32 low, Visit visit) const {
+    for (int i = threadIdx.x / TEAM, end = shared.live_count; i < end; i += THREADS / TEAM) {
+      if (shared.keys[shared.live[i]] >= low) row.visit_share(shared.live[i], visit);
+    }
   }
 };
 
@@ -426,7 +448,7 @@ static __device__ __forceinline__ void draw_kernel_body(
     Factor top_p,
     Factor min_p,
     int* out,
-#line 122
+#line 144
     i64 tokens) {
   __shared__ Shared shared;
   const i64 t = blockIdx.x;
@@ -462,10 +484,7 @@ static __device__ __forceinline__ void draw_kernel_body(
     const bool has_top_k = 0 < count && count < VOCABULARY;
     // The k best tokens are no lower than the kth best maximum.
     if (has_top_k && count <= CHUNKS) {
-      const auto each_maximum = [&](u32, auto visit) {
-        for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS) visit(to_float(own_maxima[chunk]));
-      };
-      cut = find_cut(shared, cut, top_key, 2, each_maximum, one, enough);
+      cut = find_cut(shared, cut, top_key, 2, Maxima{own_maxima}, one, enough);
     }
     for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS) {
       if (shared.keys[chunk] >= cut && row.weight_of(to_float(own_maxima[chunk])) > 0) {
@@ -474,11 +493,7 @@ static __device__ __forceinline__ void draw_kernel_body(
     }
     __syncthreads();
     const int live_count = shared.live_count;
-    const auto each_logit = [&](u32 low, auto visit) {
-      for (int i = threadIdx.x / TEAM; i < live_count; i += THREADS / TEAM) {
-        if (shared.keys[shared.live[i]] >= low) row.visit_share(shared.live[i], visit);
-      }
-    };
+    const LiveLogits each_logit = {shared, row};
     if (has_top_k) cut = find_cut(shared, cut, top_key, 4, each_logit, one, enough);
     if (share < 1) {
       const auto mass_of = [&](float logit) { return u64(row.weight_of(logit) * 0x1p40f); };

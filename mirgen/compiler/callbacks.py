@@ -22,6 +22,7 @@ from mirgen.compiler.rows.threads import Threads
 from mirgen.ir.dims import Extent, Term, spell
 from mirgen.ir.graph import Buffer, Node, Program, RowLaunch, reachable
 from mirgen.ir.ops import Op
+from mirgen.ir.types import DType
 from mirgen.plan.kernels import Kernel
 
 # A callback has no barrier, so only the lanes that its caller names can share a reduction.
@@ -82,7 +83,8 @@ class Callback:
         self._addresses.alignments = kernel.alignments
         self.lowering = Lowering(self.locals, kernel.fields, self._addresses, kernel.names)
         self.lowering.rules[Op.GIVEN] = self._given
-        self._names = ["row", "products", "weight"]
+        self.lowering.is_in_loop = True
+        self.parameters: dict[str, Local] = {}
         rest, rows = self.parameter("row", "i64"), []
         for axis in reversed(axes[1:]):
             size = kernel.fields.size(axis.term, enclosed=True)
@@ -93,30 +95,43 @@ class Callback:
         self.supply: Callable[[Node, Position, Local], str] = lambda node, *_: node.parameter
 
     def parameter(self, name: str, type: str = "int", size: int = 0) -> Local:
-        self._names.append(name)
-        local = self.locals.new(name, type)
+        local = self.parameters[name] = self.locals.new(name, type)
         local.size = size
         return local
 
     def _given(self, node: Node, position: Position, local: Local) -> None:
         local.definition = Formula(self.supply(node, position, local))
 
-    def lines(self, roots: Iterable[Node], statements: Sequence[str]) -> list[str]:
-        """`statements` name the fragments that have been asked of `roots`."""
-        nodes, declaration = reachable(roots), self._kernel.launch.declaration
+    def lower(self, roots: Iterable[Node]) -> None:
+        """Defines the fragments that have been asked of `roots`."""
+        nodes = reachable(roots)
         Cooperation(self.lowering, Threads(self.locals, _ALONE), nodes)
-        with refusing_too_much_code(declaration):
+        with refusing_too_much_code(self._kernel.launch.declaration):
             for node in reversed(nodes):
                 self.lowering.define(node, self.lowering.take(node))
-            self.lowering.finish()
-            result = self.locals.routine(Routine(body=tuple(statements)))
-            namer = Namer(RESERVED | helper_names() | {*self._names})
+        self.lowering.finish()
+
+    def lines(self, *statements: str) -> list[str]:
+        result = self.locals.routine(Routine(body=statements))
+        namer, declaration = (
+            Namer({*RESERVED, *helper_names(), *self.parameters, "products", "weight"}),
+            self._kernel.launch.declaration,
+        )
+        with refusing_too_much_code(declaration):
             lines = Emitter(self.locals, [result], namer).lines([result])
         require_compilable(lines, declaration)
         return lines
 
-    def returning(self, node: Node, position: Position, width: int, dtype: Any = None) -> list[str]:
-        """Returns a Vector of `dtype`, or with none the one value as it is."""
+    def lowered(
+        self, node: Node, position: Position, width: int, dtype: DType | None = None
+    ) -> Local:
+        """A Vector of `dtype`, or with none the fragment as it is."""
         value = self.lowering.fragment(node, position, width)
         result = value if dtype is None else self.lowering.packed(value, dtype)
-        return self.lines([node], [f"return {result};"])
+        self.lower([node])
+        return result
+
+    def returning(
+        self, node: Node, position: Position, width: int, dtype: DType | None = None
+    ) -> list[str]:
+        return self.lines(f"return {self.lowered(node, position, width, dtype)};")

@@ -25,7 +25,9 @@ class Scratch:
     names: dict[Node, str]
 
     def buffer(self, name: str, dtype: DType, shape: Shape) -> Buffer:
-        self.buffers.append(Buffer(f"{name}.{len(self.buffers)}", dtype, shape, "temporary"))
+        taken = {one.name for one in self.buffers}
+        own = name if name not in taken else f"{name}.{len(self.buffers)}"
+        self.buffers.append(Buffer(own, dtype, shape, "temporary"))
         return self.buffers[-1]
 
 
@@ -97,7 +99,7 @@ class Rewriter:
 def park_all(launch: RowLaunch, nodes: Sequence[Node], scratch: Scratch) -> list[RowLaunch]:
     """A launch that leaves `nodes` in the workspace, and one that reads them from there."""
     buffers = {
-        node: scratch.buffer(scratch.names.get(node, node.op), node.dtype, node.shape)
+        node: scratch.buffer(f"{scratch.names.get(node, node.op)}.kept", node.dtype, node.shape)
         for node in nodes
     }
     rewriter = Rewriter(scratch.names)

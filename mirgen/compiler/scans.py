@@ -12,7 +12,6 @@ from mirgen.compiler.lowering.locals import Local
 from mirgen.compiler.lowering.positions import Position
 from mirgen.compiler.lowering.stores import store_statement
 from mirgen.compiler.rewriting import Rewriter, Scratch, park_all
-from mirgen.compiler.rows.exchanges import guarded
 from mirgen.compiler.rows.schedule import power_of_two_in
 from mirgen.ir.dims import join, product, run_time_axes, static_size
 from mirgen.ir.graph import Node, Program, RowLaunch, reachable
@@ -86,7 +85,8 @@ def _kernel(program: Program, launch: RowLaunch, scan: Node) -> Kernel:
     graph = Rewriter(callbacks.names)
     stores = graph.launch(launch, lambda node: graph.given("found", node) if node is scan else None)
     statements = [store_statement(writer.lowering, one, own, width) for one in stores.stores]
-    writes = writer.lines(stores.roots, [guarded(one.conditions, one.code) for one in statements])
+    writer.lower(stores.roots)
+    writes = writer.lines(*(one.code for one in statements))
 
     groups = max(_FEWEST_GROUPS, 2 << (count - 1).bit_length())
     threads = min(MAX_THREADS, 1 << (math.ceil(length / (4 * run)) - 1).bit_length())

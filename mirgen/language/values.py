@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from mirgen.ir.dims import Extent, ShownShape, show_shape
+from mirgen.ir.dims import Extent, ShownShape, show_shape, spans_in
 from mirgen.ir.formats import Format
 from mirgen.ir.graph import Buffer, Node, Store
 from mirgen.ir.locations import mistake
@@ -237,8 +237,8 @@ def write(
     if unique and ids is None:
         raise mistake("unique=True is a promise about ids, so it needs at=")
     for buffer, node in parts:
-        for one in (node, ids or node):
-            trace.spans.refuse_in(one, "stored")
+        if spans_in((*node.shape, *(ids.shape if ids else ()))):
+            raise mistake("cannot store along a span, whose length differs by row; reduce it first")
         shape = buffer.shape
         if ids is not None:
             indexing.check_ids(ids)

@@ -30,6 +30,24 @@ __device__ inline void split_pair(float low, float high, u32 (&parts)[PARTS]) {
   }
 }
 
+// The addresses of ROWS rows, one in each lane.
+template <class T, int ROWS>
+struct LaneRows {
+  const T* own;
+
+  __device__ const T* at(int row) const {
+    return reinterpret_cast<const T*>(__shfl_sync(0xFFFFFFFF, u64(own), row));
+  }
+  template <int LENGTH>
+  __device__ void prefetch() const {
+    constexpr int LINE = 128 / sizeof(T), COPIES = 32 / ROWS;
+    UNROLL for (int first = 0; first < LENGTH; first += COPIES * LINE) {
+      const int column = first + threadIdx.x % 32 / ROWS * LINE;
+      if (column < LENGTH) prefetch_to_l2(own + column);
+    }
+  }
+};
+
 // A row of LENGTH values for each quad of lanes, which take its runs of RUN in turn.
 template <class T, int PARTS, int LENGTH, int RUN>
 struct Queries {

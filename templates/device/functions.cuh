@@ -21,7 +21,17 @@ __device__ inline float gelu_tanh(float x) {
   return x * sigmoid(x * fmaf(x * x, 0.0713548163f, 1.5957691216f));
 }
 
-__device__ inline float gelu_erf(float x) { return 0.5f * x * erfcf(x * -0.7071067812f); }
+// The normal tail beyond |x| is exp(-x * x / 2) times a polynomial in 1 / (1 + 0.375 |x|), whose
+// coefficients are a minimax fit. That takes half the instructions of erfcf.
+__device__ inline float gelu_erf(float x) {
+  constexpr float FIT[] = {0.0623081475f, -0.0367918797f, -0.114736959f, 0.125035509f,
+                           0.0444478951f, 0.139034331f,   0.148235098f,  0.149676278f};
+  const float u = reciprocal_approx(fmaf(fabsf(x), 0.375f, 1.0f));
+  float sum = -0.0172084384f;
+  UNROLL for (const float coefficient : FIT) sum = fmaf(sum, u, coefficient);
+  const float tail = sum * u * exp2_approx(x * x * -0.7213475204f);
+  return x * (x < 0 ? tail : 1.0f - tail);
+}
 
 // Integers follow NumPy: they wrap, division rounds down, and dividing by zero gives zero.
 __device__ inline i64 floor_divide(i64 a, i64 b) {

@@ -72,6 +72,13 @@ __device__ inline Vector<T, N> load(const T* source) {
   return loaded;
 }
 
+// `source` in global memory, or else N zeros. Unlike a branch, it lets many loads start together.
+template <int N, class T>
+__device__ inline const T* or_zeros(bool wanted, const T* source) {
+  static uint4 zeros[(N * sizeof(T) + 15) / 16];
+  return wanted ? source : reinterpret_cast<const T*>(zeros);
+}
+
 template <bool ALIGNED, class T, int N>
 __device__ inline void store(T* target, const Vector<T, N>& stored) {
   constexpr int STEP = access_bytes<T, N, ALIGNED>();

@@ -11,7 +11,7 @@ from mirgen.ir.declaration import Declaration
 LIMIT = 250_000
 _STATEMENT, _STATEMENT_IN_LOOP = 40, 120
 _CALLS = {
-    "gelu_erf": 220,
+    "gelu_erf": 40,
     "logf": 90,
     "log1pf": 90,
     "sinf": 400,

@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from mirgen.compiler.callbacks import Callbacks, UnfitError
+from mirgen.compiler.callbacks import Callback, Callbacks, UnfitError
 from mirgen.compiler.cuda.text import stored_type
 from mirgen.compiler.folds.grouping import Fold
 from mirgen.compiler.folds.layout import THREADS, Layout
@@ -61,10 +61,6 @@ class _Product:
         """For a thread's share of so many values in each of 16 rows."""
         return _ENTRIES * values * self.large.dtype.bits // (32 * WARP)
 
-    def facts(self) -> dict[str, Any]:
-        own = {"length": self.length, "run": self.run, "type": self.type, "parts": self.parts}
-        return own | {"stored": stored_type(self.large.dtype)}
-
 
 def einsums_of(fold: Fold) -> list[Node]:
     """Those that make a value for each entry, and those that sum over the entries."""
@@ -108,6 +104,18 @@ def tensor_core_layout(kernel: Callbacks, fold: Fold) -> Layout:
             return terms.of_member(callback, node, j, head, 1)
         return terms.at_head(callback, node, j, head)
 
+    def facts(product: _Product, width: int) -> dict[str, Any]:
+        own = {name: getattr(product, name) for name in ("length", "run", "type", "parts")}
+        lines, in_memory = _large_operand(terms, product, heads, width)
+        if product in keyed:
+            callback, position = _place(terms, product, product.small, heads, width)
+            query = terms.copy_of(product.operand(product.small))
+            small = callback.returning(query, position, product.run, f32)
+        else:
+            small = at_head(product.node.operands[product.small], False)
+        stored = stored_type(product.large.dtype)
+        return own | {"small": small, "large": lines, "in_memory": in_memory, "stored": stored}
+
     context = {
         "group": group,
         "halves": halves,
@@ -115,25 +123,8 @@ def tensor_core_layout(kernel: Callbacks, fold: Fold) -> Layout:
         "steps": steps,
         "loads_early": registers <= _MOST_REGISTERS,
         "bounds": terms.bounds(),
-        "keyed": [
-            one.facts()
-            | {
-                "query": _operand(terms, one, one.small, heads, 1),
-                "key": _operand(terms, one, 1 - one.small, heads, 1),
-            }
-            for one in keyed
-        ],
-        "summed": next(
-            (
-                one.facts()
-                | {
-                    "factor": at_head(one.node.operands[one.small], False),
-                    "value": _operand(terms, one, 1 - one.small, heads, width),
-                }
-                for one in summed
-            ),
-            None,
-        ),
+        "keyed": [facts(one, 1) for one in keyed],
+        "summed": facts(summed[0], width) if summed else None,
     }
     return Layout(
         "fold/tensor_cores.cu.j2",
@@ -154,8 +145,28 @@ def tensor_core_layout(kernel: Callbacks, fold: Fold) -> Layout:
     )
 
 
-def _operand(terms: Terms, product: _Product, place: int, heads: int, width: int) -> list[str]:
-    """Returns a run of the operand's last axis, for one head and entry."""
+def _large_operand(
+    terms: Terms, product: _Product, heads: int, width: int
+) -> tuple[list[str], bool]:
+    """Returns a run of a large row; or its address, and then true, if it lies whole in memory."""
+    callback, position = _place(terms, product, 1 - product.small, heads, width)
+    operand = terms.copy_of(product.large)
+    run = callback.lowered(operand, position, product.run, operand.dtype)
+    load = callback.locals.original(run)
+    if access := callback.lowering.loads.get(load):
+        *outer, last = access.position.coordinates(access.buffer.shape)
+        number = callback.parameters["run"]
+        assert isinstance(last, Index)
+        if str(number) not in "".join(map(str, [*outer, last + Index.of(number) * -product.run])):
+            found = f"or_zeros<{product.length}>({load.guard or 'true'}, {load.address})"
+            return callback.lines(f"return {found};"), True
+    return callback.lines(f"return {run};"), False
+
+
+def _place(
+    terms: Terms, product: _Product, place: int, heads: int, width: int
+) -> tuple[Callback, Position]:
+    """Of a run of an operand's last axis, for one head and entry."""
     callback, j = terms.callback()
     node, contraction = product.node, product.node.contraction
     head = Index.of(callback.parameter("head", size=heads))
@@ -166,10 +177,8 @@ def _operand(terms: Terms, product: _Product, place: int, heads: int, width: int
     else:
         result, summed = Position(callback.rows, head * width + column), j
     places = dict(zip(contraction.result, result.coordinates(node.shape), strict=True))
-    operand = terms.copy_of(product.operand(place))
     coordinates = [places.get(letter, summed) for letter in contraction.operands[place]]
-    dtype = f32 if place == product.small else operand.dtype
-    return callback.returning(operand, Position.of(coordinates, operand.shape), product.run, dtype)
+    return callback, Position.of(coordinates, node.operands[place].shape)
 
 
 def _of_keys(node: Node, fold: Fold) -> _Product:

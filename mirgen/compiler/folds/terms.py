@@ -39,7 +39,7 @@ class Terms:
     def callback(self) -> tuple[Callback, Local]:
         """With its parameter `j`, the entry of the axis."""
         callback = Callback(self._kernel, self._fold.rows)
-        return callback, callback.parameter("j")
+        return callback, callback.parameter("j", "u32")
 
     def bounds(self) -> list[str]:
         fold, callback = self._fold, Callback(self._kernel, self._fold.rows)
@@ -53,7 +53,8 @@ class Terms:
             callback.lowering.fragment(one, position.within(node.shape, one.shape), 1)
             for one in ends
         )
-        return callback.lines(ends, [f"return {{u32({start}), u32({stop})}};"])
+        callback.lower(ends)
+        return callback.lines(f"return {{u32({start}), u32({stop})}};")
 
     def at_head(self, callback: Callback, node: Node, j: Local, head: Index) -> list[str]:
         """Returns a value that has an element for each head and entry."""

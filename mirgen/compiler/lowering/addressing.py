@@ -8,7 +8,7 @@ from mirgen.compiler.cuda.fields import Fields, pointer_type, strided_axes
 from mirgen.compiler.lowering.index import Index
 from mirgen.compiler.lowering.locals import Local, Locals, merge
 from mirgen.compiler.lowering.positions import Coordinate, Position
-from mirgen.ir.dims import Shape, ceil_divide, join, product, term_of
+from mirgen.ir.dims import Extent, Shape, bounded, ceil_divide, join, product, spans_in, term_of
 from mirgen.ir.graph import Buffer
 from mirgen.ir.layouts import FACTOR, LINEAR, TILED
 
@@ -88,6 +88,10 @@ class Addresses:
             if axis not in strided:
                 is_sum = " - " in str(coordinate) or " + " in str(coordinate)
                 term = factor(coordinate) if is_sum else str(coordinate)
+            elif spans_in(buffer.shape):
+                # Only the pieces of a fold have a span in memory, and they lie densely.
+                stride = product(map(Extent, bounded(buffer.shape[axis + 1 :])))
+                term = f"i64({coordinate}) * {self._fields.size(stride, enclosed=True)}"
             elif self._fields.spans(buffer, axis):
                 term = f"{self._fields.stride(buffer, axis)}.offset<ALIGNED>({coordinate})"
             else:

@@ -80,6 +80,8 @@ class Lowering:
             Op.ENCODE: self._encode,
             Op.PACK: self._pack,
         }
+        # Whether the code runs in a hot loop, where a branch around a load would cost too much.
+        self.is_in_loop = False
         self.hints = Hints(names)
         self._nodes = 0
         self._fragments: dict[Node, Fragments] = {}
@@ -187,11 +189,12 @@ class Lowering:
         else:
             pointer = self.addresses.pointer(buffer, position, local.width)
             code = f"load<{local.width}, ALIGNED>({pointer})"
-            empty = f"Vector<{stored_type(node.dtype)}, {local.width}>{{}}"
-            loaded = self._unpacks(
-                local, node.dtype, f"{guard} ? {code} : {empty}" if guard else code
-            )
-            loaded.address = "" if guard else pointer
+            if guard and self.is_in_loop:
+                code = f"load<{local.width}, ALIGNED>(or_zeros<{local.width}>({guard}, {pointer}))"
+            elif guard:
+                code = f"{guard} ? {code} : Vector<{stored_type(node.dtype)}, {local.width}>{{}}"
+            loaded = self._unpacks(local, node.dtype, code)
+            loaded.address, loaded.guard = pointer, guard
         loaded.words = math.ceil(local.width * node.dtype.bits / 32)
         self.loads[loaded] = Access(buffer, position, local.width)
 

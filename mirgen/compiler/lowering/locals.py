@@ -97,12 +97,15 @@ class Local:
     unrolled: bool = True
     # For a loop that runs a number of times known only at run time: the code of that number.
     bound: str = ""
+    # Whether its body is unrolled enough already, so that NVRTC should leave it as it is.
+    stays_rolled: bool = False
     # For a row number from ids: -1 says that the id was out of range.
     checked: bool = False
     # For a load: the registers that it fills.
     words: int = 0
-    # For a load that needs no guard: the code of its address.
+    # For a load: the code of its address, and of the test without which it gives zeros.
     address: str = ""
+    guard: str = ""
     # The same elements as stored bits, and the values before the rounding that made them.
     packed: Local | None = None
     unrounded: tuple[Local, DType] | None = None

@@ -23,7 +23,7 @@ _BEST_TILE = 8192
 # A tile's rows cover whole lines of memory.
 _NARROWEST_TILE = 32
 # Each trial writes the kernel again.
-_MOST_TRIALS, _MOST_NODES = 12, 400
+_TRIALS_OF_A_KIND, _MOST_NODES = 4, 400
 
 
 def best_row_kernel(program: Program, launch: RowLaunch) -> RowKernel:
@@ -54,16 +54,26 @@ def _tilings(launch: RowLaunch, length: int) -> list[tuple[int, int]]:
         for parts in _divisors(size)
         for run in [min(across, size // parts)]
         for columns in (_divisors(run) if size // across >= 2 * parts else [1])
-        if not size // parts % run and (columns == 1 or run // columns >= _NARROWEST_TILE)
+        if not size // parts % run
+        and (parts * columns == 1 or run // columns >= min(across, _NARROWEST_TILE))
     ]
     options.sort(
         key=lambda one: (abs(math.log2(length / math.prod(one) / _BEST_TILE)) // 1, one[1])
     )
-    # Tiles that cut only one way are the likeliest to be independent, whatever their size.
-    rows = [one for one in options if one[1] == 1]
-    columns = [one for one in options if one[0] == 1]
-    each = _MOST_TRIALS // 3
-    return [*dict.fromkeys([*rows[:each], *columns[:each], *options[:each]])]
+    # The likeliest to be independent cut along the graph's own axes, or else only one way.
+    shapes = [
+        [one for one in node.shape if isinstance(one, int)] for node in reachable(launch.roots)
+    ]
+    leading = {math.prod(shape[:end]) for shape in shapes for end in range(len(shape) + 1)}
+    sizes = {1, *(size for shape in shapes for size in shape)}
+    kinds = (
+        [one for one in options if one[0] in leading and one[1] == 1],
+        [one for one in options if one[0] == 1 and one[1] in sizes],
+        [one for one in options if one[1] == 1],
+        [one for one in options if one[0] == 1],
+        options,
+    )
+    return [*dict.fromkeys(one for kind in kinds for one in kind[:_TRIALS_OF_A_KIND])]
 
 
 def _divisors(number: int) -> list[int]:

@@ -51,7 +51,7 @@ class Cooperation:
             self._teams[one]
             for one in node.inputs
             if static_size(one.shape) <= size * 4
-            and not (node.op is Op.VIEW and static_size(one.shape) < size)
+            and not (node.op in LOOKUPS | {Op.VIEW} and static_size(one.shape) < size)
         ]
         if loops_at_run_time(node):
             teams.append(math.gcd(looping_team(node), self._threads.thread.team))
@@ -156,7 +156,7 @@ class Cooperation:
             str(lowering.fragment(one, position.within(node.shape, one.shape), 1))
             for one in node.bounds
         ]
-        start, stop = bounds or ["0", lowering.fields.size(term_of(node.reduced_size), True)]
+        start, stop = bounds or ["0", f"i64({lowering.fields.size(term_of(node.reduced_size))})"]
         lane, team = self._sharers(position.spread)
         count = max(2, _TERMS_A_TURN // team)
         turn, term = (
@@ -168,14 +168,13 @@ class Cooperation:
         if _shuffles_within(node):
             code = f"reduce_lanes<Max, 32>({code})"
         turns = scalar("turns", "int", code, position.spread)
-        turn.bound = str(turns)
+        turn.bound, turn.stays_rolled = str(turns), True
         own = Index.of(term) * team + Index.of(lane) % team
         spread = merge([position.spread, turn.spread, own.spread])
         offset = scalar("offset", "u32", f"u32({turn}) * {count * team} + {own}", spread)
         # Past the end it repeats a term, so that loads need no guard.
-        place = scalar(
-            "place", "i64", f"max(min(i64({start} + {offset}), i64({stop} - 1)), 0LL)", spread
-        )
+        last = scalar("last", "u32", f"max({stop} - 1, 0LL)", position.spread)
+        place = scalar("place", "i64", f"min(u32({start}) + {offset}, {last})", spread)
         coordinates = position.coordinates(node.shape)
         coordinates[node.axis] = place
         head, update = self._updates(

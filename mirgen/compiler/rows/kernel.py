@@ -13,7 +13,7 @@ from mirgen.compiler.cuda.library import helper_names
 from mirgen.compiler.cuda.rendering import entry_of, render_cuda
 from mirgen.compiler.cuda.text import Namer
 from mirgen.compiler.lowering.emit import TooMuchCodeError
-from mirgen.compiler.rows.schedule import RowSchedule
+from mirgen.compiler.rows.schedule import RowSchedule, loops_at_run_time
 from mirgen.compiler.rows.sections import Section, SectionWriter, padding_section
 from mirgen.ir.declaration import Declaration
 from mirgen.ir.dims import Extent, Term, join, run_time_axes, spell
@@ -85,9 +85,12 @@ def write_row_kernel(program: Program, launch: RowLaunch, schedule: RowSchedule)
         fields=[declaration for _, declaration in declared],
         sections=sections,
         counts=counts,
-        # Unless told that one block is enough, ptxas spills in a search for groups.
+        # Unless told that one block is enough, ptxas spills in a search for groups, and waits
+        # for a loop's loads one by one.
         frees_registers=schedule.loads_early
-        or any(node.op is Op.FIND_GROUP for node in reachable(launch.roots)),
+        or any(
+            node.op is Op.FIND_GROUP or loops_at_run_time(node) for node in reachable(launch.roots)
+        ),
     )
     kernel = Kernel(
         source,

@@ -179,7 +179,11 @@ class SectionWriter:
         loads = self._early_loads(emitter)
         early = [
             *emitter.ahead(
-                (load for load in loads if load.address and load not in emitter.after_load),
+                (
+                    load
+                    for load in loads
+                    if load.address and not load.guard and load not in emitter.after_load
+                ),
                 "The first blocks start while the kernel before is still running.",
                 f"if (blockIdx.x < {_PREFETCHING_BLOCKS}) prefetch_to_l2({{}});",
             ),
