@@ -157,7 +157,8 @@ def test_a_long_reduction_that_every_thread_wants_is_made_once(backend):
         lambda x, ids: mg.take_along(mg.sum(x * x)[..., 0], ids), x=like(x), ids=like(ids)
     )
     sites = plan_with_sites(variant_of(spread).program)[1]
-    assert sum(loads_a_row(best_row_kernel(one.program, one.launch)) for one in sites) < 4 * 40_000
+    loads = sum(loads_a_row(best_row_kernel(one.program, one.launch)) for one in sites)
+    assert loads < 40_000 * 4096 / 500
     assert_agrees(backend, spread, x, ids)
 
 

@@ -50,7 +50,7 @@ class Partials:
             one: buffer(one, f"{scratch.names.get(one, one.op)}.parts", static_size(one.shape))
             for one in fold.members
         }
-        self.peaks = fold.scores and buffer(fold.scores, "peak.parts", fold.heads)
+        self.peaks = buffer(fold.scores, "peak.parts", fold.heads) if fold.scores else None
 
     def _shape(self, size: int, pieces: bool = True) -> Shape:
         fold = self._fold
