@@ -12,12 +12,22 @@ from typing import Any, TypeVar
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
-def is_compiling() -> bool:
-    """Whether Dynamo is reading the caller."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-
-
 def run_while_compiling(function: FunctionT) -> FunctionT:
     """`torch.compiler.assume_constant_result`, without importing PyTorch."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+# Dynamo would go through all of sys.modules, and fail if that imported anything.
+@run_while_compiling
+def _has_dynamo() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_compiling() -> bool:
+    """Whether Dynamo is reading the caller."""
+    if not _has_dynamo():
+        return False
+    import torch
+
+    return bool(torch.compiler.is_dynamo_compiling())

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from mirgen.ir.dims import Extent, bounded, static_size
+from mirgen.ir.dims import Extent, bounded, run_time_axes, static_size
 from mirgen.ir.graph import Node, RowLaunch, Store, reachable
 from mirgen.ir.ops import LEAVES, MOVES, REDUCTIONS, Op
 from mirgen.ir.requests import MAX_THREADS, WARP
@@ -25,9 +25,12 @@ _INDEPENDENT_VALUES = 16
 _LOOPING_THREADS, _LOOPING_VECTOR = 4096, 4
 # Rows from this length on are not mere lists of ids.
 _LONG_ROW = 256
-# The largest cluster that every Hopper GPU can run, and the values that a block of it prefers.
-_MAX_CLUSTER, _CLUSTER_SHARE = 8, 8192
-_CLUSTER_FROM = MAX_THREADS * _MAX_RESIDENT_VALUES
+# Loads of at most so many values each take a register, of which a thread would best fill so many.
+_NARROW, _NARROW_VALUES = 2, 16
+# The largest cluster that every Hopper GPU can run, and the best size for a block of it.
+_MAX_CLUSTER, _CLUSTER_THREADS = 8, 256
+# Past this, a row's one block would be alone on its multiprocessor, and wait for its own loads.
+_CLUSTER_FROM = 16_384
 _THREAD_COUNTS = (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP))
 CLUSTER_VALUES = _MAX_CLUSTER * MAX_THREADS * _MAX_RESIDENT_VALUES
 
@@ -49,6 +52,8 @@ class RowSchedule:
     tiles: tuple[int, int] | None = None
     # Whether the slices form a cluster, and so can share a reduction.
     is_cluster: bool = False
+    # Whether a long row's length allows no wide loads, so that each of its many steps counts.
+    is_narrow: bool = False
 
     @property
     def block_threads(self) -> int:
@@ -159,17 +164,18 @@ def tiled_rows(launch: RowLaunch, length: int, tiles: tuple[int, int]) -> RowSch
 
 
 def cluster_rows(launch: RowLaunch, single: RowSchedule) -> RowSchedule | None:
-    """For rows too long for the registers of the one block that `single` gives them."""
+    """For rows too long for the one block that `single` gives them."""
     length = row_length(launch)
     width = min(single.vector, power_of_two_in(length))
     nodes = reachable(launch.roots)
     is_whole = any(reduces_neighbours(one) and static_size(one.shape) == 1 for one in nodes)
     if single.slices > 1 or single.tiles or length <= _CLUSTER_FROM or not is_whole:
         return None
-    blocks = min(_MAX_CLUSTER, math.ceil(length / _CLUSTER_SHARE))
+    share = _share(length, width, nodes)
+    blocks = min(_MAX_CLUSTER, math.ceil(length / (_CLUSTER_THREADS * share)))
     threads = min(
         range(_BLOCK_THREADS, MAX_THREADS + 1, WARP),
-        key=lambda threads: _cost(length // width, _VALUES_PER_THREAD / width, threads, blocks),
+        key=lambda threads: _cost(length // width, share / width, threads, blocks),
     )
     schedule = _dealt(launch, length, single.vector, width, threads, blocks)
     reason = f"{schedule.reason}; a cluster of {blocks} blocks shares a row and its reductions"
@@ -182,9 +188,10 @@ def _dealt(
     values = math.ceil(length // width / (threads * slices)) * width
     resident = values <= _MAX_RESIDENT_VALUES * (2 if threads <= MAX_THREADS // 4 else 1)
     rows = launch.schedule.rows_per_block or max(1, _BLOCK_THREADS // threads)
+    is_narrow = width <= _NARROW < vector and length >= _LONG_ROW
     where = "in registers" if resident else "and reads them again in each pass"
     reason = f"rows of {length}: each thread takes {values} values, {width} at a time, {where}"
-    return RowSchedule(threads, rows, vector, slices, resident, False, reason)
+    return RowSchedule(threads, rows, vector, slices, resident, False, reason, is_narrow=is_narrow)
 
 
 def _spans_warps(nodes: Sequence[Node], width: int) -> bool:
@@ -196,8 +203,12 @@ def _share(length: int, width: int, nodes: Sequence[Node]) -> int:
     if length < _LONG_ROW:
         return min(_VALUES_PER_THREAD, 4 * width)
     if any(node.op in REDUCTIONS for node in nodes):
-        return min(_VALUES_PER_THREAD, max(4 * width, 16))
-    return max(_INDEPENDENT_VALUES, width)
+        return min(_VALUES_PER_THREAD, max(4 * width, _NARROW_VALUES))
+    streams = sum(
+        node.op is Op.LOAD and bool(run_time_axes(node.shape)) and 2 * static_size(node.shape) >= length
+        for node in nodes
+    )
+    return max(_INDEPENDENT_VALUES // min(max(streams, 1), 2), width)
 
 
 def _vector(launch: RowLaunch, length: int) -> int:

@@ -30,6 +30,7 @@ _EARLY_WORDS = 48
 # About one wave. Later blocks start after the earlier kernel, and would gain nothing.
 _PREFETCHING_BLOCKS = 256
 _WAIT = "wait_for_earlier_kernel();"
+_THREAD_RANGE = "__builtin_assume(threadIdx.x < THREADS_PER_ROW);"
 
 
 @attrs.frozen
@@ -168,22 +169,22 @@ class SectionWriter:
             )
             for step, (lines, held) in loops
         ]
-        if fence and not in_turn:
+        # A load cannot start before an earlier store, which costs too much where steps are many.
+        if self._holds_stores and (fence or self._schedule.is_narrow):
             before = [
                 routine(Routine(variable=step, needs=tuple(held))) for step, (_, held) in loops
             ]
+        if fence and not in_turn:
             before.append(routine(Routine(head=(BARRIER,))))
             before[-1].comment = "Every load of the old values comes before any store."
-        wait = routine(Routine(head=(*self._cooperation.exchanges.opening(), _WAIT)))
+        opening = [_THREAD_RANGE] * self._schedule.is_narrow + self._cooperation.exchanges.opening()
+        wait = routine(Routine(head=(*opening, _WAIT)))
         emitter = Emitter(self._locals, [wait, *before, *stores], namer)
         loads = self._early_loads(emitter)
+        known = [one for one in loads if one.address and not one.guard and one not in emitter.after_load]
         early = [
             *emitter.ahead(
-                (
-                    load
-                    for load in loads
-                    if load.address and not load.guard and load not in emitter.after_load
-                ),
+                [] if self._schedule.is_narrow else known,
                 "The first blocks start while the kernel before is still running.",
                 f"if (blockIdx.x < {_PREFETCHING_BLOCKS}) prefetch_to_l2({{}});",
             ),

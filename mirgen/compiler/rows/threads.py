@@ -62,6 +62,7 @@ class Threads:
                 self.busy_slices = slices
                 return attrs.evolve(own, chunk=corner + own.chunk // run * across + own.chunk % run)
         each = math.ceil(chunks / (self.schedule.threads_per_row * slices))
+        each = 1 if self.schedule.is_narrow else each
         busy = math.ceil(chunks / (each * self.schedule.threads_per_row))
         self.busy_slices = max(self.busy_slices, busy)
         return self._cached(chunks, slices)
@@ -86,10 +87,12 @@ class Threads:
         threads = self.schedule.threads_per_row
         steps = math.ceil(chunks / (threads * slices))
         chunk, step = Index.of(self.thread), self.step(steps)
+        # Where blocks take turns, only the last step can pass the end and needs a test.
+        strides = (slices, 1) if self.schedule.is_narrow else (1, steps)
         if step:
-            chunk += Index.of(step) * threads
+            chunk += Index.of(step) * (strides[0] * threads)
         if slices > 1:
-            chunk += Index.of(self.slice) * (steps * threads)
+            chunk += Index.of(self.slice) * (strides[1] * threads)
         if chunk.high < chunks:
             return Sweep(chunk, step, None)
         live = self._locals.scalar("in_row", "bool", f"{chunk} < {chunks}", chunk.spread)
