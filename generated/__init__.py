@@ -68,6 +68,7 @@ def paged_attention(
     sinks: Array | None = None,
     k_scale: Array | float = 1.0,
     v_scale: Array | float = 1.0,
+    batch_invariant: bool = True,
     out: Array | None = None,
     stream: Any = None,
     workspace: Any = None,
@@ -75,7 +76,8 @@ def paged_attention(
     """Each token attends to the last `window` of its first `lengths[t]` keys.
 
     `scale` is 1 / sqrt(head_dim) by default. `sinks` join the softmax and add no value. The caches
-    hold k / k_scale and v / v_scale. A row with no keys gives zeros.
+    hold k / k_scale and v / v_scale. A row with no keys gives zeros. Without `batch_invariant`, a
+    row's last bits may depend on the number of rows, which is faster.
 
     Args:
         q: [tokens, heads, head_dim] of bf16 or f16.
@@ -89,6 +91,7 @@ def paged_attention(
         sinks: [heads] of f32, bf16 or f16; or None.
         k_scale: one f32.
         v_scale: one f32.
+        batch_invariant: True or False; compiled in.
     """
     return _launch_paged_attention(
         (
@@ -103,6 +106,7 @@ def paged_attention(
             sinks,
             k_scale,
             v_scale,
+            batch_invariant,
         ),
         out,
         stream,

@@ -22,6 +22,7 @@ page_size = mg.Dim("page_size", static=True)
     sinks=mg.Tensor(mg.Choice(mg.f32, mg.bf16, mg.f16), heads, optional=True),
     k_scale=mg.Tensor(mg.f32),
     v_scale=mg.Tensor(mg.f32),
+    batch_invariant=mg.Choice(True, False),
     variants=[
         {"heads": 32, "kv_heads": 4, "head_dim": 128, "page_size": 16, "k_cache": cache}
         for cache in (mg.bf16, mg.e4m3)
@@ -31,19 +32,21 @@ def paged_attention(
     q: mg.Value, k_cache: mg.Value, v_cache: mg.Value, page_table: mg.Value, lengths: mg.Value, *,
     scale: mg.Value | float | None = None, window: Any = None,
     soft_cap: mg.Value | float | None = None, sinks: mg.Value | None = None,
-    k_scale: mg.Value | float = 1.0, v_scale: mg.Value | float = 1.0,
+    k_scale: mg.Value | float = 1.0, v_scale: mg.Value | float = 1.0, batch_invariant: bool = True,
 ) -> mg.Value:  # fmt: skip
     """Each token attends to the last `window` of its first `lengths[t]` keys.
 
     `scale` is 1 / sqrt(head_dim) by default. `sinks` join the softmax and add no value. The caches
-    hold k / k_scale and v / v_scale. A row with no keys gives zeros.
+    hold k / k_scale and v / v_scale. A row with no keys gives zeros. Without `batch_invariant`, a
+    row's last bits may depend on the number of rows, which is faster.
     """
     if k_cache.dtype not in (q.dtype, mg.e4m3):
         raise mg.MirgenError(f"the caches are {k_cache.dtype}, but must be {q.dtype} or e4m3")
     if heads % kv_heads:
         raise mg.MirgenError(f"{int(heads)} heads cannot share {int(kv_heads)} KV heads evenly")
-    length = mg.clip(lengths, 0, max_pages * page_size)
-    j = mg.span(length, start=length - window, at_most=max_pages * page_size)
+    room = max_pages * page_size
+    length = mg.clip(lengths, 0, room)
+    j = mg.span(length, start=length - window, at_most=room, batch_invariant=batch_invariant)
     page, slot = mg.take_along(page_table, j // page_size), j % page_size
     queries = q.reshape(tokens, kv_heads, -1, head_dim)
     scores = mg.einsum("thgd,tjhd->thgj", queries, k_cache[page, slot])

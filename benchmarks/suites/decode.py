@@ -29,8 +29,10 @@ ours = partial(Contender, "mirgen", is_peer=False)
 
 
 def tables() -> list[Table]:
+    by_batch = Contender("not invariant", partial(Keys.paged, batch_invariant=False), is_peer=False)
+    rivals = by_batch, Contender(CUDNN, Keys.cudnn)
     beside_cudnn = [
-        _attention(f"attention {batch} x {context}", batch, context, Contender(CUDNN, Keys.cudnn))
+        _attention(f"attention {batch} x {context}", batch, context, *rivals)
         for batch, context in SHAPES
     ]
     wide = Contender(_BF16_CACHE, Keys.paged, is_peer=False)
@@ -64,7 +66,9 @@ class Keys:
             for _ in range(self.turns)
         ]
 
-    def paged(self, dtype: torch.dtype = torch.bfloat16, window: int | None = None) -> Trial:
+    def paged(
+        self, dtype: torch.dtype = torch.bfloat16, window: int | None = None, **options: Any
+    ) -> Trial:
         order = permutation(self.batch * self.context // PAGE)
         lengths = torch.full_like(order[: self.batch], self.context)
 
@@ -74,7 +78,9 @@ class Keys:
         arguments = [(q, in_pages(k), in_pages(v)) for q, k, v in self._contiguous]
         table = order.reshape(self.batch, -1)
         return Trial(
-            lambda turn: ops.paged_attention(*arguments[turn], table, lengths, window=window),
+            lambda turn: ops.paged_attention(
+                *arguments[turn], table, lengths, window=window, **options
+            ),
             partial(self._check, dtype, window),
         )
 
@@ -93,10 +99,12 @@ class Keys:
         require_close(result, (scores.softmax(-1) @ v).reshape(q.shape), LAYER_TOLERANCE)
 
 
-def _attention(name: str, batch: int, context: int, rival: Contender, in_fp8: bool = False) -> Case:
+def _attention(
+    name: str, batch: int, context: int, *rivals: Contender, in_fp8: bool = False
+) -> Case:
     own = partial(Keys.paged, dtype=torch.float8_e4m3fn if in_fp8 else torch.bfloat16)
     traffic = 2 * batch * context * KV_HEADS * DIM * (1 if in_fp8 else 2)
-    return Case(name, partial(Keys, batch, context), [ours(own), rival], traffic)
+    return Case(name, partial(Keys, batch, context), [ours(own), *rivals], traffic)
 
 
 def _window(batch: int) -> Case:

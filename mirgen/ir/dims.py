@@ -252,9 +252,9 @@ class Dim(Extent):
 class SpanAxis(Extent):
     """The axis of an `mg.span`, whose length differs by row and is never above `most`."""
 
-    def __init__(self, name: str, most: Term) -> None:
+    def __init__(self, name: str, most: Term, batch_invariant: bool = True) -> None:
         super().__init__(name)
-        self.most = most
+        self.most, self.batch_invariant = most, batch_invariant
 
 
 def refuse_spans(*sizes: object) -> None:

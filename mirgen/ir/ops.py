@@ -13,7 +13,7 @@ class Op(StrEnum):
     # Counts along its one axis.
     IOTA = auto()
     # Counts along its last axis, a `SpanAxis`. Takes the start and the stop of each row.
-    SPAN = auto()
+    SPAN = auto()  # whether it is batch-invariant
     # In no traced graph: a value that a kernel's template supplies.
     GIVEN = auto()  # parameter
 

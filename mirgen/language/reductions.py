@@ -25,10 +25,13 @@ _LOWEST = -(2**63)
 _PLACES = 2**32 - 1
 
 
-def span(stop: Operand, *, start: Operand = 0, at_most: Size) -> Value:
+def span(
+    stop: Operand, *, start: Operand = 0, at_most: Size, batch_invariant: bool = True
+) -> Value:
     """The integers from `start` up to `stop`, along a new last axis whose length differs by row.
 
-    Both are clipped to `0..at_most`. The axis must be reduced away.
+    Both are clipped to `0..at_most`. The axis must be reduced away. Without `batch_invariant`, the
+    order of a row's sums may depend on the number of rows, which is faster.
     """
     most = resolve(at_most)
     refuse_spans(most)
@@ -43,9 +46,11 @@ def span(stop: Operand, *, start: Operand = 0, at_most: Size) -> Value:
     if not (is_int(start) and start == 0):
         first = named(fn.clip(first, 0, most), "start")
     end = named(fn.maximum(fn.minimum(Value(node_of(stop)).to(i64), most), first), "stop")._node
-    axis = SpanAxis(f"span#{len(state.spans.origins) + 1}", term_of(most))
+    if type(batch_invariant) is not bool:
+        raise mistake(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    axis = SpanAxis(f"span#{len(state.spans.origins) + 1}", term_of(most), batch_invariant)
     bounds = [builder.broadcast(first._node, end.shape), end]
-    return Value(builder.add(Op.SPAN, bounds, (*end.shape, axis), i64))
+    return Value(builder.add(Op.SPAN, bounds, (*end.shape, axis), i64, batch_invariant))
 
 
 def reduction(op: Op, operands: Sequence[Node], shape: Shape, dtype: DType, detail: Any) -> Node:

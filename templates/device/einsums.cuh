@@ -38,15 +38,18 @@ struct LaneRows {
   __device__ const T* at(int row) const {
     return reinterpret_cast<const T*>(__shfl_sync(0xFFFFFFFF, u64(own), row));
   }
-  template <int LENGTH>
-  __device__ void prefetch() const {
-    constexpr int LINE = 128 / sizeof(T), COPIES = 32 / ROWS;
-    UNROLL for (int first = 0; first < LENGTH; first += COPIES * LINE) {
-      const int column = first + threadIdx.x % 32 / ROWS * LINE;
-      if (column < LENGTH) prefetch_to_l2(own + column);
-    }
-  }
 };
+
+// From global memory, past caches that could only lose more useful lines to it.
+template <int N, bool ALIGNED, class T>
+__device__ inline Vector<T, N> load_once(const T* source) {
+  if constexpr (ALIGNED && N * sizeof(T) == 16) {
+    const uint4 quad = __ldcs(reinterpret_cast<const uint4*>(source));
+    return {quad.x, quad.y, quad.z, quad.w};
+  } else {
+    return load<N, ALIGNED>(source);
+  }
+}
 
 // A row of LENGTH values for each quad of lanes, which take its runs of RUN in turn.
 template <class T, int PARTS, int LENGTH, int RUN>

@@ -2,8 +2,6 @@
 
 #define UNROLL _Pragma("unroll")
 
-#define ROLLED _Pragma("unroll 1")
-
 using u8 = unsigned char;
 
 using u16 = unsigned short;

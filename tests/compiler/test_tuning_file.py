@@ -266,3 +266,18 @@ def test_stock_launchers_load_tuning_only_when_it_is_set(file, expected):
         print(tuned, "mirgen.compiler.tuning.file" in sys.modules)
     """
     assert output_of(start_python("-c", program, MIRGEN_TUNING=file)).strip() == expected
+
+
+@pytest.mark.parametrize(("cache", "is_tuned"), [("e4m3", True), ("bf16", False)])
+def test_an_entry_outlasts_an_option_that_its_operator_gains(
+    tmp_path, monkeypatch, cache, is_tuned
+):
+    tensors = "q=bf16, k=bf16, v=bf16, q_weight=bf16, k_weight=bf16, cos_sin=f32"
+    released = f"qk_norm_rope_cache(heads=32, head_dim=128, kv_heads=8, {tensors})"
+    rows = mg.Schedule(threads_per_row=64, rows_per_block=2, vector=8)
+    path = tmp_path / "tuning.json"
+    path.write_text(tuning_text({released: {Target(90): {"qk_norm_rope_cache": rows}}}))
+    monkeypatch.setenv("MIRGEN_TUNING", str(path))
+    stock = pick_variant(["qk_norm_rope_cache", f"k_cache={cache}", f"v_cache={cache}"])[1]
+    plan = Variant(stock.declaration, stock.settings).plan
+    assert any(kernel.tuned_for for kernel in plan.kernels) == is_tuned

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from product_support import random_weight
+from spec_support import operator
 from support import normal
 
 import mirgen as mg
@@ -36,6 +37,10 @@ def template_kernel(folder):
         return x[:1]
 
     first(SIZES)
+
+
+def row_body(body):
+    return lambda _: operator(body, x=ROWS)(X)
 
 
 def dense_product(_):
@@ -92,6 +97,8 @@ def touched_early(backend, monkeypatch, tmp_path):
 CASES = [
     (80, row_kernel, [0, 1], ()),
     (80, template_kernel, [0], ()),
+    (80, row_body(mg.cumsum), [0], ()),
+    (80, row_body(lambda x: mg.top_k(x, 40)[1]), [0], ()),
     (80, dense_product, [0], ()),
     (90, dense_product, [0, 1], ()),
     (90, late_product, [0, 2], ()),
@@ -112,10 +119,13 @@ def test_no_wait_is_missing_and_none_could_be(
 
 def test_those_are_all_the_waits_that_the_templates_have():
     found = {
-        path.name: len(WAIT.findall(path.read_text("utf-8"))) for path in TEMPLATES.rglob("*.j2")
+        path.name: len(WAIT.findall(text))
+        for path in TEMPLATES.rglob("*.j2")
+        if WAIT.search(text := path.read_text("utf-8"))
     }
     expected = {"kernel_signature.cu.j2": 1, "portable.cu.j2": 1, "hopper.cu.j2": 3}
-    assert {name: count for name, count in found.items() if count} == expected
+    expected |= {"base.cu.j2": 1, "cumsum.cu.j2": 1, "top_k.cu.j2": 1}
+    assert found == expected
 
 
 def test_no_stock_kernel_lets_a_load_move_above_its_wait():

@@ -12,7 +12,7 @@ from mirgen.reference import error_bounds, numerics
 
 def test_each_operation_is_of_one_kind():
     others = {Op.CONCAT, Op.GATHER, Op.DECODE, Op.ENCODE, Op.PRODUCT, Op.FIND_GROUP, Op.KERNEL}
-    others.add(Op.PACK)
+    others |= {Op.PACK, Op.TAKE, Op.BITCAST, Op.EINSUM, Op.CUMSUM, Op.TOP_K}
     assert sorted([*LEAVES, *MOVES, *REDUCTIONS, *ELEMENTWISE, *others]) == sorted(Op)
 
 

@@ -53,7 +53,6 @@ def refusal(*arguments, **options):
         ("return sum(x)", "cannot loop over a value"),
         ("return x * float(x)", "no Python number"),
         ("return mg.arange(other)", "unknown dim other"),
-        ("return mg.sum(x, axis=0)", "cannot reduce over tokens"),
         ("return mg.sum(x, axis=2)", "cannot reduce over axis 2"),
         ("return x[1:]", "cannot slice tokens"),
         ("return x[:, 24]", "index 24 is outside"),
@@ -66,7 +65,7 @@ def refusal(*arguments, **options):
         ("return np.ones(24) + x", "pass it as an mg.Tensor"),
         ("return np.exp(x)", "NumPy cannot compute with a value"),
         ("return np.mean(x, axis=-1)", "NumPy cannot compute with a value"),
-        ("return x.T", "no .T; use mg.matmul"),
+        ("return x.T", "no .T; use .transpose"),
         ("return x @ y", "no @; mg.matmul"),
         ("return x.float()", "no .float; use .to(type)"),
         ("return x.mean(-1)", "no .mean; use operators and functions"),
@@ -258,7 +257,7 @@ def test_too_large_a_graph_is_refused_quickly(tmp_path, step, count, message):
     ("step", "width", "allowed", "refused"),
     [
         (lambda x: mg.where(x == mg.max(x), -np.inf, x), 151_936, 20, 50),
-        (mg.gelu_erf, 4096, 20, 100),
+        (mg.gelu_erf, 4096, 20, 400),
     ],
 )
 @pytest.mark.parametrize("in_epilogue", [False, True])

@@ -158,7 +158,11 @@ def _logistic(x):
 
 EXACT = {
     "exp": np.exp,
+    "exp2": np.exp2,
     "log": np.log,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
     "tanh": np.tanh,
     "rsqrt": lambda x: x**0 / np.sqrt(x),
     "sigmoid": _logistic,

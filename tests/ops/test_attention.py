@@ -100,6 +100,13 @@ def test_a_row_has_the_same_bits_in_any_batch_table_or_alignment(backend):
     assert_same(attend(backend, alone), whole[:1])
 
 
+@pytest.mark.backends("emulator", "cupy")
+@pytest.mark.parametrize("batch", [2, 20, 70])
+def test_pieces_that_follow_the_batch(backend, batch):
+    case = paged([1100, 0, *[3] * (batch - 2)], 4, 4)
+    assert_attends(attend(backend, case, batch_invariant=False), case.attend())
+
+
 def test_the_workspace_grows_with_the_batch_and_not_with_the_context():
     def size(lengths):
         return mg.workspace_bytes(ops.paged_attention, *paged(lengths).arguments)

@@ -10,7 +10,7 @@ import mirgen as mg
 tokens, batch, entries, slots = map(mg.Dim, ("tokens", "batch", "entries", "slots"))
 
 FLOATS = (mg.bf16, mg.f16, mg.f32, mg.e4m3)
-INTEGERS = (mg.i32, mg.u32, mg.i64, mg.u8)
+INTEGERS = (mg.i32, mg.u32, mg.i64, mg.u8, mg.i8)
 FORMATS = (
     *(mg.nvfp4, mg.mxfp4, mg.mxfp8, mg.fp8_group128, mg.fp8_row),
     mg.Format("pairs", mg.e2m1, 2, mg.e8m0, "floor"),
@@ -24,7 +24,11 @@ SIZES = (
     *((1, 1), (1, 7), (3, 5), (2, 6), (4, 8), (3, 16), (5, 24), (2, 64), (7, 32), (3, 128)),
     *((8, 128), (33, 2), (9, 113), (5, 576), (12, 3072), (1, 40_001)),
 )
-FUNCTIONS = (mg.exp, mg.tanh, mg.sigmoid, mg.silu, mg.gelu_erf, mg.gelu_tanh, mg.abs, operator.neg)
+FUNCTIONS = (
+    *(mg.exp, mg.tanh, mg.sigmoid, mg.silu, mg.gelu_erf, mg.gelu_tanh, mg.abs, operator.neg),
+    *(mg.sin, mg.cos, mg.exp2, mg.round, mg.floor, mg.ceil),
+)
+REDUCTIONS = (mg.sum, mg.mean, mg.max, mg.min)
 ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, mg.minimum, mg.maximum)
 COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 INTEGER_ARITHMETIC = (
@@ -75,7 +79,8 @@ class Body:
             *(self.function, self.arithmetic, self.arithmetic, self.arithmetic, self.select),
             *(self.integers, self.cast, self.slice, self.slice, self.reshape, self.join),
             *(self.reduce, self.normalize, self.gather, self.butterfly, self.round_trip),
-            self.store,
+            *(self.store, self.transpose, self.view, self.take_along, self.scan, self.contract),
+            *(self.over_span, self.draw),
         )
         ends = []
         for _ in range(self.pick((1, 1, 2, 3))):
@@ -120,7 +125,7 @@ class Body:
 
     def function(self, value):
         if self.chance(0.3):
-            return self.pick((mg.sqrt, mg.rsqrt, mg.log))(abs(value) + 0.5)
+            return self.pick((mg.sqrt, mg.rsqrt, mg.log, mg.log1p))(abs(value) + 0.5)
         return self.pick(FUNCTIONS)(value)
 
     def arithmetic(self, value):
@@ -173,9 +178,65 @@ class Body:
         return mg.concat([other[along(axis, slice(cut, None))], value], axis=axis)
 
     def reduce(self, value):
-        if not static_axes(value):
+        axes = range(len(value.shape)) if self.chance(0.3) else static_axes(value)
+        return self.pick(REDUCTIONS)(value, self.pick(axes)) if axes else None
+
+    def transpose(self, value):
+        return value.transpose(self.random.sample(range(len(value.shape)), len(value.shape)))
+
+    def exact(self):
+        """An input, since no bound holds for the bits or the order of what is approximate."""
+        return self.given[self.pick(("x", "weight"))]
+
+    def view(self, _):
+        value = self.exact()
+        twins = {mg.f32: mg.i32, mg.bf16: mg.f16, mg.f16: mg.bf16, mg.e4m3: mg.i8}
+        return value.view(twins[value.dtype])
+
+    def draw(self, value):
+        return (
+            value * mg.uniform(self.given["count"], mg.arange(value.shape[-1]))
+            if value.shape
+            else None
+        )
+
+    def take_along(self, value):
+        if not value.shape:
             return None
-        return self.pick((mg.sum, mg.mean, mg.max))(value, self.pick(static_axes(value)))
+        axis = self.random.randrange(len(value.shape))
+        ids = self.given["order"][(None,) * axis]
+        return mg.take_along(value, ids[(..., *[None] * (len(value.shape) - axis - 1))], axis)
+
+    def scan(self, value):
+        if value.shape and is_static(value.shape[-1]) and self.chance(0.4):
+            return mg.cumsum(value)
+        value = self.exact()
+        if self.chance(0.4):
+            return mg.argmax(value, self.random.randrange(len(value.shape)))
+        return self.pick(mg.top_k(value, min(self.pick((1, 4, 20)), value.shape[-1])))
+
+    def contract(self, value):
+        letters = "abcdefgh"[: len(value.shape)]
+        own = "".join(one for one in letters if self.chance(0.7))
+        other = self.function(value)
+        for axis in reversed(range(len(letters))):
+            other = other if letters[axis] in own else mg.max(other, axis)[along(axis, 0)]
+        result = self.random.sample(letters, self.random.randint(0, len(letters)))
+        return mg.einsum(f"{letters},{own}->{''.join(result)}", value, other)
+
+    def over_span(self, _):
+        """The rows of a table, reduced as they are or under a softmax."""
+        ids, most = self.given["ids"], self.pick((5, 100, entries))
+        j = mg.span(ids * 9, start=self.pick((0, ids)), at_most=most)
+        rows = self.given["table"][j % entries]
+        if elements(rows.shape) > 2000:
+            return None
+        if self.chance(0.4):
+            return self.pick(REDUCTIONS)(rows, 1)[:, 0]
+        query = self.given["x"].reshape(tokens, -1)
+        scores = mg.tanh(mg.einsum("td,tjd->tj", query, rows))
+        p = mg.exp(scores - mg.max(scores))
+        return mg.einsum("tj,tjd->td", p.to(self.pick((mg.bf16, mg.f32))), rows) / mg.sum(p)
 
     def normalize(self, value):
         reduced = self.reduce(value * value if self.chance(0.5) else value)
@@ -227,7 +288,11 @@ class Body:
         if name in self.stored or fitted is None:
             return None
         self.stored.add(name)
-        return target.store(+fitted, at=self.given["places"] if name == "cache" else None)
+        if name == "state":
+            return target.store(+fitted)
+        places = self.given["places"]
+        kept = target[places] * 0.5 + fitted if self.chance(0.5) else +fitted
+        return target.store(kept, at=places, unique=self.chance(0.5))
 
 
 def random_schedule(pick):

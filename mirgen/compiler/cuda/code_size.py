@@ -11,11 +11,11 @@ from mirgen.ir.declaration import Declaration
 LIMIT = 250_000
 _STATEMENT, _STATEMENT_IN_LOOP = 40, 120
 _CALLS = {
-    "gelu_erf": 40,
+    "gelu_erf": 80,
     "logf": 90,
-    "log1pf": 90,
-    "sinf": 400,
-    "cosf": 400,
+    "log1pf": 40,
+    "sinf": 200,
+    "cosf": 200,
     "floor_divide": 80,
     "floor_remainder": 80,
     "sqrtf": 40,

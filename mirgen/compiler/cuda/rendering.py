@@ -31,13 +31,22 @@ def new_environment(loader: jinja2.BaseLoader, **options: Any) -> jinja2.Environ
 @cache
 def _environment() -> jinja2.Environment:
     environment = new_environment(jinja2.FileSystemLoader(TEMPLATES), auto_reload=False)
-    environment.filters |= {"comment": comment, "statements": _statements, "paragraph": _paragraph}
+    environment.filters |= {
+        "comment": comment,
+        "statements": _statements,
+        "paragraph": _paragraph,
+        "wrapped": _wrapped,
+    }
     return environment
 
 
 def _paragraph(text: str, label: str) -> str:
     first, later = f"// {label}", "// " + " " * len(label)
     return textwrap.fill(comment(text), 100, initial_indent=first, subsequent_indent=later)
+
+
+def _wrapped(text: str) -> str:
+    return "\n".join(part for line in text.split("\n") for part in wrap(line, 0))
 
 
 def _statements(lines: list[str], indent: int = 2) -> str:

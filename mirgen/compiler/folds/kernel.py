@@ -50,10 +50,8 @@ def write_fold(
         }
         for node, buffer in partials.members.items()
     ]
-    reason = (
-        f"each row is cut by its own length into at most {cut.most} pieces of {cut.shortest} or "
-        f"more; {layout.reason}"
-    )
+    basis = "its own length and the row count" if cut.doublings else "its own length"
+    reason = f"each row is cut by {basis} into at most {cut.most} pieces; {layout.reason}"
     if fold.scores:
         reason += "; one pass finds the maximum and the sums that it weights"
     kernel = callbacks.kernel(

@@ -9,12 +9,14 @@ import attrs
 from mirgen.compiler.folds.grouping import Fold, PiecesAxis
 from mirgen.compiler.rewriting import Rewriter, Scratch
 from mirgen.compiler.rows.schedule import CLUSTER_VALUES, power_of_two_in
-from mirgen.ir.dims import Shape, SpanAxis, bounded, spans_in, static_size, term_of
+from mirgen.ir.dims import Shape, SpanAxis, bounded, product, spans_in, static_size, term_of
 from mirgen.ir.graph import Buffer, Node, RowLaunch, reachable
 from mirgen.ir.ops import REDUCTIONS, Op
 from mirgen.ir.types import f32, i64
 
 _FEWEST_PIECES = 4
+# The shares of the blocks that the rows fill, with one piece each, where pieces get longer.
+_DOUBLING_SHARES = (1 / 16, 1, 2)
 # A static axis is cut too from this length on, unless its terms are neighbours in memory.
 _LONG_COLUMN = 4096
 _RUN = 8
@@ -22,18 +24,25 @@ _RUN = 8
 
 @attrs.frozen
 class Cut:
-    """A row's pieces follow from its own length alone, so its bits do not depend on the batch."""
+    """A row's pieces follow from its own length, so that its bits do not depend on the batch."""
 
+    # A power of two.
     shortest: int
     most: int
+    # Only where a span allows it: the row counts from each of which pieces are twice as long.
+    doublings: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, fold: Fold, shortest: int, blocks: int, tiles: int) -> Cut:
         """One long row of `tiles` tiles fills about so many `blocks`."""
         [length], most = bounded((fold.axis,)), max(_FEWEST_PIECES, blocks // tiles)
-        return cls(
-            shortest, min(most, math.ceil(length / shortest)) if isinstance(length, int) else most
-        )
+        doublings: tuple[int, ...] = ()
+        if isinstance(fold.axis, SpanAxis) and not fold.axis.batch_invariant:
+            shortest //= 2
+            doublings = tuple(math.ceil(blocks * share / tiles) for share in _DOUBLING_SHARES)
+        if isinstance(length, int):
+            most = min(most, math.ceil(length / shortest))
+        return cls(shortest, most, doublings)
 
 
 class Partials:
@@ -102,9 +111,14 @@ class Partials:
             length = graph.add(Op.VIEW, [whole], shape, i64, ((0, 1),) * len(shape))
         else:
             length = graph.add(Op.SIZE, (), shape, i64, term_of(fold.axis))
-        rounded = graph.apply(Op.ADD, length, cut.shortest - 1)
-        count = graph.apply(Op.SHIFT_RIGHT, rounded, cut.shortest.bit_length() - 1)
-        return graph.apply(Op.MINIMUM, count, cut.most)
+        shift = graph.integer(cut.shortest.bit_length() - 1, shape)
+        rows = graph.add(Op.SIZE, (), shape, i64, product(fold.rows))
+        for count in cut.doublings:
+            beyond = graph.apply(Op.MAXIMUM, graph.apply(Op.SUBTRACT, rows, count - 1), 0)
+            shift = graph.apply(Op.ADD, shift, graph.apply(Op.MINIMUM, beyond, 1))
+        # A shift rounds down, so the negated length rounds up.
+        down = graph.apply(Op.SHIFT_RIGHT, graph.apply(Op.NEGATE, length), shift)
+        return graph.apply(Op.MINIMUM, graph.apply(Op.NEGATE, down), cut.most)
 
 
 def with_long_axes_as_spans(launch: RowLaunch, names: dict[Node, str]) -> RowLaunch | None:

@@ -30,9 +30,11 @@ from mirgen.ir.types import DType, bf16, e4m3, f16, f32, i8, u8
 _HEADS, _ENTRIES = 8, 16
 # The sums that the lanes of a warp hold for each of 8 heads.
 _MOST_COLUMNS = 256
-# The registers that a thread's loads of one turn would best fill, and those of all else.
-_LOADED_WORDS, _OTHER_WORDS = 64, 40
+# The registers that a thread needs besides its operands and sums.
+_OTHER_WORDS = 40
 _MOST_REGISTERS = 255
+# By that count, the registers up to which so many blocks fit in a multiprocessor.
+_ROOM_FOR_BLOCKS = {4: 136, 3: 168}
 # bf16 holds a third of an f32's digits.
 _PARTS_OF_F32 = 3
 _SHORTEST_PIECE = 256
@@ -92,8 +94,13 @@ def tensor_core_layout(kernel: Callbacks, fold: Fold) -> Layout:
     held = columns // 4 + sum(one.length // 8 * one.parts for one in keyed)
     halves = 2 if group > _HEADS and held <= 64 else 1
     loaded = sum(one.words(one.length) for one in keyed) + sum(one.words(columns) for one in summed)
-    steps = 2 if 2 * loaded <= _LOADED_WORDS else 1
-    registers = halves * (held + 16 * steps) + steps * loaded + _OTHER_WORDS
+    # Rows that have to be converted keep a warp busy enough, and more warps serve them better.
+    is_plain = all(one.large.dtype.bits == 16 for one in (*keyed, *summed))
+    needed = {
+        steps: halves * (held + 16 * steps) + steps * loaded + _OTHER_WORDS for steps in (1, 2)
+    }
+    steps = 2 if is_plain and needed[2] <= _MOST_REGISTERS else 1
+    registers = needed[steps]
 
     terms = Terms(kernel, fold, [one.node for one in keyed])
 
@@ -137,7 +144,7 @@ def tensor_core_layout(kernel: Callbacks, fold: Fold) -> Layout:
         turn=THREADS // WARP * _ENTRIES * steps,
         shortest_piece=_SHORTEST_PIECE,
         enough_blocks=256,
-        blocks_per_sm=3 if registers <= 168 else 2,
+        blocks_per_sm=next((one for one in (4, 3) if registers <= _ROOM_FOR_BLOCKS[one]), 2),
         reason=f"tensor cores take {min(group, _HEADS * halves)} heads at a time",
         score=at_head(fold.scores, False) if fold.scores else None,
         terms={one: at_head(one, True) for one in plain},

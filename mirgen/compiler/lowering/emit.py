@@ -242,7 +242,9 @@ class Emitter:
         yield from (
             indent + self._declare(one, variable.size) for one, _ in inner if one in self._kept
         )
-        unroll = "UNROLL " if variable.unrolled else "ROLLED " if variable.stays_rolled else ""
+        unroll = "UNROLL " if variable.unrolled else ""
+        if variable.batch and not variable.unrolled:
+            yield f"{indent}#pragma unroll {variable.batch}"
         end = self._code(variable.bound) or variable.size
         yield f"{indent}{unroll}for (int {name} = 0; {name} < {end}; ++{name}) {{"
         yield from self._print(inner, indent + "  ")

@@ -97,8 +97,8 @@ class Local:
     unrolled: bool = True
     # For a loop that runs a number of times known only at run time: the code of that number.
     bound: str = ""
-    # Whether its body is unrolled enough already, so that NVRTC should leave it as it is.
-    stays_rolled: bool = False
+    # For a loop that is not unrolled: how many turns to write out together. 0 lets NVRTC choose.
+    batch: int = 0
     # For a row number from ids: -1 says that the id was out of range.
     checked: bool = False
     # For a load: the registers that it fills.

@@ -21,10 +21,11 @@ from mirgen.compiler.rows.threads import Sweep, Threads
 from mirgen.ir.dims import UNLIMITED, static_size, term_of
 from mirgen.ir.graph import Node, reachable
 from mirgen.ir.ops import LOOKUPS, REDUCTIONS, Op
+from mirgen.ir.requests import WARP
 
 _MAX_UNROLLED_TERMS = 16
-# The terms that a turn of a run-time loop loads together, between a team's threads.
-_TERMS_A_TURN = 8
+# The terms that a turn of a run-time loop loads together.
+_TERMS_A_TURN = 4
 
 
 class Cooperation:
@@ -158,7 +159,7 @@ class Cooperation:
         ]
         start, stop = bounds or ["0", f"i64({lowering.fields.size(term_of(node.reduced_size))})"]
         lane, team = self._sharers(position.spread)
-        count = max(2, _TERMS_A_TURN // team)
+        count = _TERMS_A_TURN if team < WARP else 2
         turn, term = (
             self._locals.loop("turn", UNLIMITED, False),
             self._locals.loop("term", count, True),
@@ -168,7 +169,7 @@ class Cooperation:
         if _shuffles_within(node):
             code = f"reduce_lanes<Max, 32>({code})"
         turns = scalar("turns", "int", code, position.spread)
-        turn.bound, turn.stays_rolled = str(turns), True
+        turn.bound, turn.batch = str(turns), 4 if team == 1 else 1
         own = Index.of(term) * team + Index.of(lane) % team
         spread = merge([position.spread, turn.spread, own.spread])
         offset = scalar("offset", "u32", f"u32({turn}) * {count * team} + {own}", spread)

@@ -26,7 +26,7 @@ _LOOPING_THREADS, _LOOPING_VECTOR = 4096, 4
 # Rows from this length on are not mere lists of ids.
 _LONG_ROW = 256
 # Loads of at most so many values each take a register, of which a thread would best fill so many.
-_NARROW, _NARROW_VALUES = 2, 16
+_NARROW, _NARROW_VALUES = 2, 28
 # The largest cluster that every Hopper GPU can run, and the best size for a block of it.
 _MAX_CLUSTER, _CLUSTER_THREADS = 8, 256
 # Past this, a row's one block would be alone on its multiprocessor, and wait for its own loads.
@@ -177,7 +177,11 @@ def cluster_rows(launch: RowLaunch, single: RowSchedule) -> RowSchedule | None:
         range(_BLOCK_THREADS, MAX_THREADS + 1, WARP),
         key=lambda threads: _cost(length // width, share / width, threads, blocks),
     )
-    schedule = _dealt(launch, length, single.vector, width, threads, blocks)
+    # So many registers for so few bytes cost more than reading the row again from L2.
+    rereads = width <= _NARROW and length > blocks * MAX_THREADS * share
+    schedule = _dealt(
+        launch, length, single.vector, width, _CLUSTER_THREADS if rereads else threads, blocks
+    )
     reason = f"{schedule.reason}; a cluster of {blocks} blocks shares a row and its reductions"
     return attrs.evolve(schedule, is_cluster=True, reason=reason)
 
@@ -189,6 +193,7 @@ def _dealt(
     resident = values <= _MAX_RESIDENT_VALUES * (2 if threads <= MAX_THREADS // 4 else 1)
     rows = launch.schedule.rows_per_block or max(1, _BLOCK_THREADS // threads)
     is_narrow = width <= _NARROW < vector and length >= _LONG_ROW
+    resident &= not is_narrow or values <= _MAX_RESIDENT_VALUES * width
     where = "in registers" if resident else "and reads them again in each pass"
     reason = f"rows of {length}: each thread takes {values} values, {width} at a time, {where}"
     return RowSchedule(threads, rows, vector, slices, resident, False, reason, is_narrow=is_narrow)
@@ -202,13 +207,12 @@ def _share(length: int, width: int, nodes: Sequence[Node]) -> int:
     """The values that a thread would best take. Narrow loads need more of them in flight."""
     if length < _LONG_ROW:
         return min(_VALUES_PER_THREAD, 4 * width)
+    loads = [one for one in nodes if one.op is Op.LOAD and 2 * static_size(one.shape) >= length]
     if any(node.op in REDUCTIONS for node in nodes):
-        return min(_VALUES_PER_THREAD, max(4 * width, _NARROW_VALUES))
-    streams = sum(
-        node.op is Op.LOAD and bool(run_time_axes(node.shape)) and 2 * static_size(node.shape) >= length
-        for node in nodes
-    )
-    return max(_INDEPENDENT_VALUES // min(max(streams, 1), 2), width)
+        narrow = max(_NARROW_VALUES // max(len(loads), 1), _NARROW_VALUES // 4)
+        return narrow * width if width <= _NARROW else min(_VALUES_PER_THREAD, 4 * width)
+    is_light = width > _NARROW and sum(bool(run_time_axes(one.shape)) for one in loads) < 2
+    return max(_INDEPENDENT_VALUES // (1 if is_light else 2), width)
 
 
 def _vector(launch: RowLaunch, length: int) -> int:

@@ -181,7 +181,9 @@ class SectionWriter:
         wait = routine(Routine(head=(*opening, _WAIT)))
         emitter = Emitter(self._locals, [wait, *before, *stores], namer)
         loads = self._early_loads(emitter)
-        known = [one for one in loads if one.address and not one.guard and one not in emitter.after_load]
+        known = [
+            one for one in loads if one.address and not one.guard and one not in emitter.after_load
+        ]
         early = [
             *emitter.ahead(
                 [] if self._schedule.is_narrow else known,

@@ -12,6 +12,8 @@ from mirgen.compiler.rows.schedule import RowSchedule
 from mirgen.ir.requests import WARP
 
 _MAX_UNROLLED_STEPS = 32
+# So many narrow loads are in flight in a loop that is too long to unroll.
+_NARROW_BATCH = 8
 
 
 @attrs.frozen
@@ -81,6 +83,7 @@ class Threads:
         if steps > 1 and steps not in self._steps:
             unrolled = self.schedule.resident and steps <= _MAX_UNROLLED_STEPS
             self._steps[steps] = self._locals.loop("step", steps, unrolled)
+            self._steps[steps].batch = _NARROW_BATCH * self.schedule.is_narrow
         return self._steps.get(steps)
 
     def _new_sweep(self, chunks: int, slices: int) -> Sweep:

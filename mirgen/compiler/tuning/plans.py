@@ -20,6 +20,7 @@ from mirgen.compiler.tuning.search import row_schedule_for, tiling_for
 from mirgen.errors import MirgenError
 from mirgen.ir.dims import evaluate
 from mirgen.ir.graph import Program
+from mirgen.ir.identity import words_of_label
 from mirgen.ir.requests import Schedule
 from mirgen.plan.kernels import Kernel, Plan
 from mirgen.plan.targets import Target
@@ -36,15 +37,15 @@ def named_tuning() -> Tuning:
 
 def tuned_plan(program: Program, packaged: Path | None, is_stored: bool) -> Plan | None:
     """None if no file changes the plan. On each target, MIRGEN_TUNING goes before a package."""
-    labels = program.declaration.identity(program.settings).labels
-    if is_stored and named_tuning().keys().isdisjoint(labels):
+    if is_stored and not _labels_in(named_tuning(), program):
         return None
     entries = {
         target: (path, choices)
         for path in (packaged, named_file())
         if path
-        for label in reversed(labels)
-        for target, choices in read_tuning(path).get(label, {}).items()
+        for tuning in [read_tuning(path)]
+        for label in _labels_in(tuning, program)
+        for target, choices in tuning[label].items()
     }
     if not entries:
         return None
@@ -57,6 +58,22 @@ def tuned_plan(program: Program, packaged: Path | None, is_stored: bool) -> Plan
                 with within(f"{place}: {site.name}"):
                     plan = with_choice(plan, site, target, choices[site.name])
     return plan
+
+
+def _labels_in(tuning: Tuning, program: Program) -> list[str]:
+    """Those that name the variant, its own last. One may lack options that were added later."""
+    declaration, settings = program.declaration, program.settings
+    identity = declaration.identity(settings)
+    defaults = declaration.choose({})
+    stated = [one for one in identity.settings if one.name not in identity.arranged]
+    words = {one.name: f"{one.name}={one.word}".replace("'", "") for one in stated}
+    needed = {word for name, word in words.items() if defaults.get(name) != settings[name]}
+
+    def is_older(label: str) -> bool:
+        operator, own = words_of_label(label)
+        return operator == identity.operator and needed <= {*own} < {*words.values()}
+
+    return [*filter(is_older, tuning), *(one for one in reversed(identity.labels) if one in tuning)]
 
 
 def _warn_of_lost_launches(place: str, choices: Choices, sites: list[Site]) -> None:
