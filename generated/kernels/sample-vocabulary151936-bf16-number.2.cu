@@ -6,7 +6,7 @@
 // Block:  512, with 0 bytes of dynamic shared memory
 // Body:   from line 259, after the helpers that it calls.
 
-namespace mirgen::draw_6ed49882 {
+namespace mirgen::draw_e859379b {
 
 #ifdef __CUDACC__
 
@@ -232,32 +232,33 @@ __device__ inline T running_sum(T value) {
   return value;
 }
 
-}  // namespace mirgen::draw_6ed49882
+}  // namespace mirgen::draw_e859379b
 
-using mirgen::draw_6ed49882::Factor;
-using mirgen::draw_6ed49882::Ids;
-using mirgen::draw_6ed49882::Max;
-using mirgen::draw_6ed49882::RowStride;
-using mirgen::draw_6ed49882::Sum;
-using mirgen::draw_6ed49882::Vector;
-using mirgen::draw_6ed49882::bf16;
-using mirgen::draw_6ed49882::exp2_approx;
-using mirgen::draw_6ed49882::i64;
-using mirgen::draw_6ed49882::infinity;
-using mirgen::draw_6ed49882::load;
-using mirgen::draw_6ed49882::pack;
-using mirgen::draw_6ed49882::reduce_lanes;
-using mirgen::draw_6ed49882::reduce_warps;
-using mirgen::draw_6ed49882::rows_are_aligned;
-using mirgen::draw_6ed49882::running_sum;
-using mirgen::draw_6ed49882::to_float;
-using mirgen::draw_6ed49882::u16;
-using mirgen::draw_6ed49882::u32;
-using mirgen::draw_6ed49882::u64;
-using mirgen::draw_6ed49882::wait_for_earlier_kernel;
+using mirgen::draw_e859379b::Factor;
+using mirgen::draw_e859379b::Ids;
+using mirgen::draw_e859379b::Max;
+using mirgen::draw_e859379b::RowStride;
+using mirgen::draw_e859379b::Sum;
+using mirgen::draw_e859379b::Vector;
+using mirgen::draw_e859379b::bf16;
+using mirgen::draw_e859379b::exp2_approx;
+using mirgen::draw_e859379b::i64;
+using mirgen::draw_e859379b::infinity;
+using mirgen::draw_e859379b::load;
+using mirgen::draw_e859379b::pack;
+using mirgen::draw_e859379b::reduce_lanes;
+using mirgen::draw_e859379b::reduce_warps;
+using mirgen::draw_e859379b::rows_are_aligned;
+using mirgen::draw_e859379b::running_sum;
+using mirgen::draw_e859379b::to_float;
+using mirgen::draw_e859379b::u16;
+using mirgen::draw_e859379b::u32;
+using mirgen::draw_e859379b::u64;
+using mirgen::draw_e859379b::wait_for_earlier_kernel;
 
 #line 1 "sample.cu.j2"
-constexpr int THREADS = 512, VOCABULARY = 151936, CHUNK = 128, CHUNKS = 1187;
+constexpr int THREADS = 512, VOCABULARY = 151936;
+constexpr int CHUNK = 128, CHUNKS = 1187;
 // A team of lanes reads a chunk.
 constexpr int TEAM = 16, RUN = 8;
 // A histogram has several copies, since most keys fall into a few of its bins.
@@ -273,7 +274,9 @@ __device__ inline u32 key_of(float logit) {
 }
 
 // The higher score wins, and then the lower index. Scores are not negative as integers.
-__device__ inline i64 ranked(u32 score, int index) { return i64(score) << 31 | (0x7FFFFFFF - index); }
+__device__ inline i64 ranked(u32 score, int index) {
+  return i64(score) << 31 | (0x7FFFFFFF - index);
+}
 
 __device__ inline int index_of(i64 rank) { return 0x7FFFFFFF - (rank & 0x7FFFFFFF); }
 
@@ -298,7 +301,7 @@ struct Shared {
   int live_count, bin;
   // The low and high words of each bin's total.
   u32 bins[2][COPIES][BINS + 1];
-  u64 totals[BINS / 32], passed;
+  u64 totals[BINS / 32], passed, seed;
   i64 partials[3][THREADS / 32];
 };
 
@@ -448,24 +451,24 @@ static __device__ __forceinline__ void draw_kernel_body(
     Factor top_p,
     Factor min_p,
     int* out,
-#line 144
+#line 147
     i64 tokens) {
   __shared__ Shared shared;
   const i64 t = blockIdx.x;
   const Logit* own_maxima = maxima + t * maxima_stride0;
   const float heat = temperature[t], share = top_p[t], least_weight = min_p[t] > 1 ? 1 : min_p[t];
   const int count = top_k[t * top_k_stride0];
-  const u64 seed = seeds[t * seeds_stride0];
   i64 best = 0;
   UNROLL for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS) {
     shared.keys[chunk] = key_of(to_float(own_maxima[chunk]));
     best = max(best, ranked(shared.keys[chunk], chunk));
   }
-  if (threadIdx.x == 0) shared.live_count = 0;
+  if (threadIdx.x == 0) shared.live_count = 0, shared.seed = seeds[t * seeds_stride0];
   best = reduce_warps<Max>(best, shared.partials[0]);
   int chosen = index_of(best);
   const Logit* first = logits + t * logits_stride0;
-  const Row row = {first, rows_are_aligned(first, 0), to_float(own_maxima[chosen]), 1.442695041f / heat};
+  const float top = to_float(own_maxima[chosen]);
+  const Row row = {first, rows_are_aligned(first, 0), top, 1.442695041f / heat};
   const u32 top_key = best >> 31;
   const bool is_greedy = !(heat > 0) || top_key == key_of(-infinity());
 
@@ -505,9 +508,11 @@ static __device__ __forceinline__ void draw_kernel_body(
     for (int base = threadIdx.x / 32 * (32 / TEAM); base < live_count; base += THREADS / TEAM) {
       const int chunk = shared.live[min(base + int(threadIdx.x % 32 / TEAM), live_count - 1)];
       float mass = 0;
-      if (shared.keys[chunk] >= cut) row.visit_share(chunk, [&](float logit) { mass += kept_weight(logit); });
+      if (shared.keys[chunk] >= cut) {
+        row.visit_share(chunk, [&](float logit) { mass += kept_weight(logit); });
+      }
       mass = reduce_lanes<Sum, TEAM>(mass);
-      if (mass > 0) fastest = max(fastest, ranked(pace(mass, seed, chunk), chunk));
+      if (mass > 0) fastest = max(fastest, ranked(pace(mass, shared.seed, chunk), chunk));
     }
     chosen = index_of(reduce_warps<Max>(fastest, shared.partials[1]));
   }
@@ -515,7 +520,8 @@ static __device__ __forceinline__ void draw_kernel_body(
   i64 winner = 0;
   for (int i = threadIdx.x; i < CHUNK; i += THREADS) {
     const float logit = row.at(chosen * CHUNK + i);
-    winner = max(winner, ranked(is_greedy ? key_of(logit) : pace(kept_weight(logit), seed, 4096 + i), i));
+    const u32 score = is_greedy ? key_of(logit) : pace(kept_weight(logit), shared.seed, 4096 + i);
+    winner = max(winner, ranked(score, i));
   }
   winner = reduce_warps<Max>(winner, shared.partials[2]);
   if (threadIdx.x == 0) out[t] = chosen * CHUNK + index_of(winner);

@@ -65,6 +65,9 @@ def test_tutorial_commands_run(backend, tmp_path):
         printed += python(*(["-m", program] * (program != "python")), *arguments, cwd=tmp_path)
     assert "1 of 1 variants agree" in printed
     assert "relu2_norm_mxfp8_kernel" in printed
+    assert printed.count("1 of 1 variants agree") == 2
+    assert "one pass finds the maximum" in printed
+    assert "Slow:" not in printed
 
 
 @pytest.mark.parametrize("page", ["formats.md", "operators.md", "products.md"])
@@ -88,9 +91,10 @@ def test_language_reference_examples_agree_with_their_references(backend, refere
 
 
 @pytest.mark.backends("emulator")
-def test_the_products_page_agrees_with_its_references(backend, tmp_path):
-    (tmp_path / "products.py").write_text("\n\n".join(blocks("products.md", "python")))
-    assert check_file(tmp_path / "products.py", backend)
+@pytest.mark.parametrize("page", ["products.md", "reductions.md"])
+def test_the_specs_of_a_page_agree_with_their_references(backend, page, tmp_path):
+    (tmp_path / "page.py").write_text("\n\n".join(blocks(page, "python")))
+    assert check_file(tmp_path / "page.py", backend)
 
 
 def test_templates_see_the_helpers_that_they_saw_in_every_release():
