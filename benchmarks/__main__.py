@@ -10,7 +10,7 @@ from benchmarks.publishing import publish
 from benchmarks.results import Results, load
 from benchmarks.selection import Selection
 
-SUITES = ("rows", "fusions", "host", "products", "moe", "formats", "decode", "everyday")
+SUITES = ("rows", "fusions", "host", "products", "moe", "formats", "decode", "everyday", "sweep")
 
 
 def parse_arguments() -> argparse.Namespace:

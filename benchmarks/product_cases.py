@@ -28,13 +28,13 @@ _DENSE_WEIGHTS = 6 * 8192**2
 
 @attrs.frozen
 class Pairing:
-    """The format of the weights, and that of x unless it is bf16."""
+    """The formats of the weights and of x, with None for bf16."""
 
-    weight: mg.Format
+    weight: mg.Format | None
     x: mg.Format | None = None
 
     def __str__(self) -> str:
-        return f"{self.weight} x {self.x}" if self.x else str(self.weight)
+        return f"{self.weight} x {self.x}" if self.x else str(self.weight or mg.bf16)
 
     def traffic(self, rows: int, n: int, k: int, matrices: int = 1) -> int:
         operands = stored_bytes(matrices * n * k, self.weight) + rows * stored_bytes(k, self.x)
@@ -78,7 +78,7 @@ def dense(
     return Case(
         f"{name} {pairing} T={tokens}",
         partial(Dense, tokens, n, k, pairing),
-        lineup.contenders(Dense, settings),
+        lineup.contenders(Dense, settings if pairing.weight else []),
         traffic=pairing.traffic(tokens, n, k),
         flops=pairing.flops(tokens, n, k),
     )
@@ -115,7 +115,7 @@ class Dense:
     def __init__(self, tokens: int, n: int, k: int, pairing: Pairing, turns: int) -> None:
         self.pairing = pairing
         self.x = [activations(tokens, k, pairing.x) for _ in range(turns)]
-        copies = min(turns, _DENSE_WEIGHTS // (n * k))
+        copies = min(turns, max(_DENSE_WEIGHTS // (n * k), 1))
         self.weights = [weights(n, k, format=pairing.weight) for _ in range(copies)]
 
     def ours(self, packed: bool, tolerance: float) -> Trial:

@@ -13,7 +13,7 @@ _SECTION = re.compile(rf"^{_TITLE}$.*?(?=\n^## |\Z)", re.MULTILINE | re.DOTALL)
 def publish(results: Results, page: Path) -> None:
     """The chart comes last, since it alone needs matplotlib."""
     image = page.with_suffix(".svg")
-    has_chart = bool(chart.panels_of(results))
+    has_chart = bool(chart.panels_of(results) or chart.sweeps_of(results))
     lines = report.all_lines(results, image.name if has_chart else None)
     section = "\n".join([_TITLE, "", *lines, ""])
     text = page.read_text(encoding="utf-8") if page.exists() else "# Performance\n"

@@ -24,7 +24,7 @@ def all_lines(results: Results, chart: str | None = None) -> Iterator[str]:
     if results.limits:
         yield limits_line(results.limits)
     if chart:
-        yield f"\n![Time against token count]({chart})"
+        yield f"\n![The results against token count]({chart})"
     for table in results.tables:
         yield from table_lines(table, [row for row in results.rows if row.table == table.title])
 
@@ -41,8 +41,8 @@ def table_lines(table: Heading, rows: Iterable[Row]) -> Iterator[str]:
         seen[row.name] = row
         cells = [_number(row.times.get(column)) for column in table.columns]
         if not is_host:
-            share = _speed(row, FLOOR)
-            cells += [_number(_speed(row, table.rival)), f"{share:.0%}" if share else "-"]
+            share = speed(row, FLOOR)
+            cells += [_number(speed(row, table.rival)), f"{share:.0%}" if share else "-"]
         yield _line([row.name, *cells])
     for mean in table.means:
         if line := _mean_line(mean, seen, table.rival):
@@ -62,7 +62,7 @@ def _number(value: float | None) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
-def _speed(row: Row, rival: str) -> float | None:
+def speed(row: Row, rival: str) -> float | None:
     """mirgen's speed as a multiple of the rival's, if both were measured."""
     ours = row.times.get("mirgen")
     theirs = [row.times[column] for column in columns_of(rival) if column in row.times]
@@ -70,7 +70,7 @@ def _speed(row: Row, rival: str) -> float | None:
 
 
 def _mean_line(mean: Mean, rows: Mapping[str, Row], rival: str) -> str | None:
-    speeds = [speed for name in mean.cases if name in rows and (speed := _speed(rows[name], rival))]
+    speeds = [ratio for name in mean.cases if name in rows and (ratio := speed(rows[name], rival))]
     if not speeds:
         return None
     count = f"{len(speeds)}" + (f" of {len(mean.cases)}" if len(speeds) < len(mean.cases) else "")

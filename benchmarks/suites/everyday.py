@@ -1,7 +1,5 @@
 """Everyday row operators, as a user would write them, on shapes that are drawn from a seed."""
 
-import math
-import os
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,11 +11,11 @@ from torch.nn import functional
 import mirgen as mg
 from benchmarks.cases import Case, Table, mean_over
 from benchmarks.checking import LAYER_TOLERANCE
+from benchmarks.drawing import SEED, between
 from benchmarks.inputs import normal
 from benchmarks.row_cases import COMPILED, RowOperator
 from mirgen import ops
 
-SEED = int(os.environ.get("MIRGEN_BENCHMARK_SEED", "0"))
 _DRAWN_SHAPES = 3
 _WIDEST, _NARROWEST, _MOST_ROWS, _MOST_VALUES = 262_144, 128, 65_536, 2**26
 
@@ -88,15 +86,11 @@ def tables() -> list[Table]:
 
 
 def _drawn(rng: random.Random) -> Iterator[tuple[int, int]]:
-    """Evenly over the logarithms. One width in three is odd, and the others multiples of 8."""
-
-    def between(low: int, high: int) -> int:
-        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
-
+    """One width in three is odd, and the others are multiples of 8."""
     for number in range(_DRAWN_SHAPES):
-        width = between(_NARROWEST, _WIDEST - 1)
+        width = between(rng, _NARROWEST, _WIDEST - 1)
         width = width // 8 * 8 if number % 3 else width | 1
-        yield between(1, min(_MOST_ROWS, _MOST_VALUES // width)), width
+        yield between(rng, 1, min(_MOST_ROWS, _MOST_VALUES // width)), width
 
 
 def case(operator: Any, count: int, width: int) -> Case:

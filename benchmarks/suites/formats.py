@@ -19,7 +19,7 @@ CUBLAS, SCALED_MM = "cuBLASLt", "_scaled_mm"
 INT4 = mg.Format("int4", mg.i4, 128, mg.bf16)
 INT4_ZERO = mg.Format("int4_zero", mg.u4, 128, mg.bf16, zero="integer")
 
-_BLOCK_FP8 = Pairing(mg.fp8_block128, mg.fp8_group128)
+BLOCK_FP8 = Pairing(mg.fp8_block128, mg.fp8_group128)
 _DENSE_SIDE = 8192
 _WITH_HUMMING = Lineup(FORMAT_TOLERANCE)
 
@@ -36,12 +36,12 @@ def tables() -> list[Table]:
 
 
 def _dense_block_fp8() -> Table:
-    cases = _dense(_BLOCK_FP8, _with_torch(CUBLAS, torch_fp8.BY_BLOCK))
+    cases = _dense(BLOCK_FP8, with_torch(CUBLAS, torch_fp8.BY_BLOCK))
     return Table("Dense products in block FP8", cases, CUBLAS, [mean_over(cases)])
 
 
 def _by_row() -> Table:
-    fp8 = _dense(Pairing(mg.fp8_row, mg.fp8_row), _with_torch(SCALED_MM, torch_fp8.BY_ROW))
+    fp8 = _dense(Pairing(mg.fp8_row, mg.fp8_row), with_torch(SCALED_MM, torch_fp8.BY_ROW))
     int8 = _dense(Pairing(mg.int8_row, mg.int8_row))
     means = [mean_over(fp8, " in FP8"), mean_over(int8, " in INT8"), mean_over(fp8 + int8)]
     rival = better_of(SCALED_MM, HUMMING)
@@ -49,7 +49,7 @@ def _by_row() -> Table:
 
 
 def _grouped_block_fp8() -> Table:
-    cases = _grouped(_BLOCK_FP8)
+    cases = _grouped(BLOCK_FP8)
     return Table("Grouped products in block FP8", cases, HUMMING, [mean_over(cases)])
 
 
@@ -78,7 +78,7 @@ def _layer() -> Table:
     return Table("MoE layers in block FP8", cases, BF16_LAYER, [mean_over(cases)])
 
 
-def _with_torch(column: str, recipe: torch_fp8.Recipe) -> Lineup:
+def with_torch(column: str, recipe: torch_fp8.Recipe) -> Lineup:
     peer = Contender(column, partial(Dense.torch_fp8, recipe=recipe))
     return Lineup(FORMAT_TOLERANCE, others=[peer])
 

@@ -3,7 +3,6 @@
 import importlib
 
 import pytest
-from folders import ROOT
 
 import mirgen as mg
 from mirgen import ops
@@ -26,7 +25,6 @@ PAIRINGS = [
 @pytest.fixture
 def module(monkeypatch):
     """Imports a module of the benchmark, which then makes its operands on the CPU."""
-    monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr("benchmarks.inputs.DEVICE", "cpu")
     torch.manual_seed(0)
     return lambda name: importlib.import_module(f"benchmarks.{name}")
@@ -66,6 +64,33 @@ def test_a_layer_that_quantizes_is_checked(module):
 
 
 def test_no_two_cases_share_a_name(module):
-    suites = [module(f"suites.{name}") for name in ("products", "moe", "formats")]
+    suites = [
+        module(f"suites.{name}")
+        for name in ("products", "moe", "formats", "decode", "everyday", "sweep")
+    ]
     names = [case.name for suite in suites for table in suite.tables() for case in table.cases]
     assert len(set(names)) == len(names)
+
+
+def test_a_plain_product_is_checked(module):
+    cases = module("product_cases")
+    operands = cases.Dense(3, 256, 256, cases.Pairing(None), 1)
+    for trial in operands.ours(True, module("checking").PRODUCT_TOLERANCE), operands.bf16():
+        passes_its_check_and_a_wrong_result_fails(trial, module)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_is_checked(module, window):
+    keys = module("suites.decode").Keys(batch=2, context=48, turns=1)
+    passes_its_check_and_a_wrong_result_fails(keys.paged(window=window), module)
+
+
+def test_the_sweep_draws_other_cases_from_another_seed(module, monkeypatch):
+    sweep, drawn = module("suites.sweep"), []
+    for seed in (0, 0, 1):
+        monkeypatch.setattr(sweep, "SEED", seed)
+        drawn.append({case.name for table in sweep.tables() for case in table.cases})
+    assert drawn[0] == drawn[1]
+    assert len(drawn[0] - drawn[2]) >= 40
+    counts = [int(name.rpartition("=")[2]) for name in drawn[0] | drawn[2]]
+    assert all(one < 8192 and one.bit_count() > 1 for one in counts)

@@ -35,7 +35,7 @@ SECTION = """## Results
 Made-up card, torch 2.
 Limits: copy 4.00 TB/s, bf16 800 TFLOP/s.
 
-![Time against token count](performance.svg)
+![The results against token count](performance.svg)
 
 ### Products (µs)
 
@@ -92,6 +92,13 @@ def test_a_new_folder_gets_a_page_and_a_chart(saved, tmp_path):
     chart = (tmp_path / "new/performance.svg").read_text("utf-8")
     for label in ("Made-up card", "Linear, NVFP4", "Humming", "limit"):
         assert label in chart
+
+
+def test_a_sweep_is_drawn_as_speeds_against_its_peer(saved, tmp_path):
+    pytest.importorskip("matplotlib")
+    saved.write_text(saved.read_text().replace("dense nvfp4", "sweep 64x64 nvfp4"))
+    benchmarks("--from", saved, "--publish", tmp_path).check_returncode()
+    assert "Products, against Humming" in (tmp_path / "performance.svg").read_text("utf-8")
 
 
 def test_a_failure_is_named_under_its_table(saved):
