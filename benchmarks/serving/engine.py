@@ -1,4 +1,4 @@
-"""One vLLM engine, in a process of its own. It starts, warms up, and is timed when told to."""
+"""One engine, in a process of its own. It starts, warms up, and is timed when told to."""
 
 import json
 import os
@@ -37,6 +37,12 @@ class Work:
     prompt_length: int
     lengths: tuple[int, ...]
 
+    def draw(self, model: Model, seed: int) -> Any:
+        shape = self.prompts, self.prompt_length
+        return (
+            np.random.default_rng(seed).integers(model.geometry["vocab_size"], size=shape).tolist()
+        )
+
 
 WORK = (
     Work("decode, batch 1", 1, 32, (8, 136)),
@@ -45,20 +51,22 @@ WORK = (
 )
 
 
-def run(model: Model, options: dict[str, Any], work: tuple[Work, ...], pipe: Connection) -> None:
+# From a length and a seed for the prompts: the seconds taken, and each prompt's new tokens.
+Generate = Callable[[Work, int, int], tuple[float, list[list[int]]]]
+Start = Callable[[Model, Path, tuple[Work, ...]], Generate]
+
+
+def run(model: Model, start: Start, work: tuple[Work, ...], pipe: Connection) -> None:
     os.environ.update(_SETTINGS)
     # A failed engine may never exit, so only the closed pipe tells of it.
     with pipe, tempfile.TemporaryDirectory() as folder:
-        generate = _start(model, Path(folder), options, work)
+        generate = start(model, Path(folder), work)
         pipe.send({one.title: generate(one, one.lengths[0], 0)[1] for one in work})
         pipe.recv()
         pipe.send({one.title: _milliseconds(generate, one) for one in work})
 
 
-_Generate = Callable[[Work, int, int], tuple[float, list[list[int]]]]
-
-
-def _milliseconds(generate: _Generate, work: Work) -> float:
+def _milliseconds(generate: Generate, work: Work) -> float:
     times = [
         statistics.median(generate(work, length, seed)[0] for seed in range(1, 1 + _REPEATS))
         for length in work.lengths
@@ -68,9 +76,7 @@ def _milliseconds(generate: _Generate, work: Work) -> float:
     return 1e3 * (times[1] - times[0]) / (work.lengths[1] - work.lengths[0])
 
 
-def _start(
-    model: Model, folder: Path, options: dict[str, Any], work: tuple[Work, ...]
-) -> _Generate:
+def start_vllm(model: Model, folder: Path, work: tuple[Work, ...], **options: Any) -> Generate:
     import vllm
     from vllm.model_executor.model_loader import register_model_loader
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
@@ -100,9 +106,7 @@ def _start(
     engine = vllm.LLM(str(folder), **usual | options)
 
     def generate(own: Work, length: int, seed: int) -> tuple[float, list[list[int]]]:
-        shape = own.prompts, own.prompt_length
-        prompts = np.random.default_rng(seed).integers(model.geometry["vocab_size"], size=shape)
-        requests = [{"prompt_token_ids": one} for one in prompts.tolist()]
+        requests = [{"prompt_token_ids": one} for one in own.draw(model, seed)]
         sampling = vllm.SamplingParams(
             temperature=0, max_tokens=length, ignore_eos=True, detokenize=False
         )

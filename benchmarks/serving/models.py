@@ -116,7 +116,7 @@ class Model:
         random, sizes = Random(device), self.geometry
         hidden, vocabulary, head = (sizes[key] for key in ("hidden_size", "vocab_size", "head_dim"))
         queries, keys = (sizes[f"num_{one}_heads"] * head for one in ("attention", "key_value"))
-        ones = random.torch.ones(hidden, device=device)
+        ones = random.torch.ones(hidden, device=device).bfloat16()
         yield "model.embed_tokens.weight", random.normal(vocabulary, hidden, spread=1)
         yield "lm_head.weight", random.normal(vocabulary, hidden, spread=hidden**-0.5)
         yield "model.norm.weight", ones
@@ -141,7 +141,7 @@ class Model:
         for role in "qk":
             yield (
                 f"{layer}.self_attn.{role}_norm.weight",
-                random.around(sizes["head_dim"], middle=1),
+                random.around(sizes["head_dim"], middle=1).bfloat16(),
             )
         count = sizes["num_experts"]
         yield f"{layer}.mlp.gate.weight", random.normal(count, hidden, spread=hidden**-0.5)

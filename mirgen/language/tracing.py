@@ -155,6 +155,11 @@ def _bind(
         if isinstance(parameter, Scalar):
             arguments[name] = _scalar(name, parameter, value)
         elif isinstance(parameter, Tensor):
+            if isinstance(value, str) and not parameter.keywords:
+                raise MirgenError(
+                    f"{name} must be a value, not {value!r}; in a body, a call's results form a "
+                    "dict, so take them by name and do not unpack them"
+                )
             is_single = is_number(value) or (isinstance(value, Value) and not value.shape)
             if parameter.or_number and is_single:
                 arguments[name], chosen[name] = _scalar(name, parameter.or_number, value), NUMBER

@@ -311,7 +311,7 @@ def _find_library(array_type: type) -> Library | None:
     if hasattr(array_type, "_is_borrowed"):
         return _adapter(_Borrowed)
     for module, name, kind in (("torch", "Tensor", _Torch), ("cupy", "ndarray", _CuPy)):
-        if module in sys.modules and issubclass(array_type, getattr(sys.modules[module], name)):
+        if sys.modules.get(module) and issubclass(array_type, getattr(sys.modules[module], name)):
             return _adapter(kind)
     return None
 

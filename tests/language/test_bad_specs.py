@@ -277,3 +277,11 @@ def test_what_would_compile_for_minutes_is_refused(step, width, allowed, refused
     assert plan(allowed).kernels
     with pytest.raises(mg.MirgenError, match="compiling them would take minutes"):
         plan(refused)
+
+
+def test_unpacking_the_results_of_a_step_is_explained(tmp_path):
+    body = "ids, _ = ops.route(x, 2); return ops.moe_dispatch(ids, 24).counts"
+    decorator = OPERATOR.replace("operator", "pipeline")
+    message = refusal(tmp_path, decorator, body=f"from mirgen import ops; {body}")
+    assert f"spec.py:{BODY_LINE}: moe_dispatch: ids must be a value" in message
+    assert "take them by name" in message
