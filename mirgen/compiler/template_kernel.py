@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ from mirgen.compiler.cuda.text import CPP_KEYWORDS, stored_type
 from mirgen.errors import MirgenError
 from mirgen.files import TEMPLATES
 from mirgen.ir.declaration import Declaration
-from mirgen.ir.dims import evaluate, spell, term_of
-from mirgen.ir.graph import Node, Program, TemplateLaunch
+from mirgen.ir.dims import dims_of, evaluate, spell, term_of
+from mirgen.ir.graph import Buffer, Node, Program, TemplateLaunch
 from mirgen.ir.layouts import ANY_SCALES, FACTOR, IDS, LINEAR, Layout
 from mirgen.ir.ops import Op
 from mirgen.ir.parameters import Tensor
@@ -162,7 +162,7 @@ def _fields(program: Program, launch: TemplateLaunch) -> Fields:
         if buffer.layout.is_described:
             fields.add(Field("layout", buffer.name), "ScaleLayout", f"{hint}_layout", exact=True)
         elif buffer.layout is not FACTOR:
-            for axis in strided_axes(buffer):
+            for axis in _strided_axes(buffer, tensor, launch):
                 spans = axis == 0 and term_of(buffer.shape[0]) in spanning
                 fields.add(*stride_field(buffer, axis, spans), f"{hint}_stride{axis}", exact=True)
     for key, buffer in launch.outputs.items():
@@ -183,6 +183,13 @@ def _layout(name: str, tensor: Tensor, launch: TemplateLaunch) -> Layout:
     if tensor.holds_ids:
         return IDS
     return FACTOR if tensor.is_factor(launch.settings, launch.settings[name]) else LINEAR
+
+
+def _strided_axes(buffer: Buffer, tensor: Tensor, launch: TemplateLaunch) -> Sequence[int]:
+    """A last axis that is declared as run-time keeps its stride where a pipeline knows its size."""
+    if all(dim.static for dim in dims_of(tensor.axes(launch.settings)[-1:])):
+        return strided_axes(buffer)
+    return range(len(buffer.shape))
 
 
 def _scalar_field(node: Node) -> Field:

@@ -101,3 +101,12 @@ def test_nan_and_infinite_logits_give_distinct_valid_ids(backend):
 def test_impossible_choices_are_refused(top_k, options, message):
     with pytest.raises(mg.MirgenError, match=message):
         ops.route(normal(3, 12), top_k, **options)
+
+
+def test_a_pipeline_may_know_the_number_of_experts(backend):
+    @mg.pipeline(x=mg.Tensor(mg.f32, mg.Dim("tokens"), 6))
+    def best_two(x):
+        return ops.route(-x, 2).ids
+
+    x = np.array([[5, 1, 4, 0, 3, 2], [0, 1, 2, 3, 4, 5]], np.float32)
+    assert backend.run(best_two, x).tolist() == [[3, 1], [0, 1]]
