@@ -44,6 +44,7 @@ def paged_attention(
         raise mg.MirgenError(f"the caches are {k_cache.dtype}, but must be {q.dtype} or e4m3")
     if heads % kv_heads:
         raise mg.MirgenError(f"{int(heads)} heads cannot share {int(kv_heads)} KV heads evenly")
+    mg.require_at_most(1, window, "window must be at least 1, or None to see every key")
     room = max_pages * page_size
     length = mg.clip(lengths, 0, room)
     j = mg.span(length, start=length - window, at_most=room, batch_invariant=batch_invariant)
@@ -52,7 +53,7 @@ def paged_attention(
     scores = mg.einsum("thgd,tjhd->thgj", queries, k_cache[page, slot])
     scores *= k_scale * (head_dim**-0.5 if scale is None else scale)
     if soft_cap is not None:
-        scores = soft_cap * mg.tanh(scores * (1 / soft_cap))
+        scores = mg.where(soft_cap == 0, scores, soft_cap * mg.tanh(scores * (1 / soft_cap)))
     sink = None if sinks is None else sinks.reshape(kv_heads, -1, 1)
     peak = mg.max(scores) if sink is None else mg.maximum(mg.max(scores), sink)
     weights = mg.exp(scores - peak)

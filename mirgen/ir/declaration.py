@@ -222,7 +222,9 @@ class Declaration:
             if name not in partial and (choice in picks or not choice.allows(value)):
                 value = picks[choice][1] if choice in picks else choice.values[0]
             if not choice.allows(value):
-                raise MirgenError(f"{name} must be {choice}, not {value!r}{_hint(choice, value)}")
+                others = " or ".join(map(str, own.stand_ins)) if isinstance(own, Tensor) else ""
+                hint = _hint(choice, value) + (f"; it may also be {others}" if others else "")
+                raise MirgenError(f"{name} must be {choice}, not {value!r}{hint}")
             first, picked = picks.setdefault(choice, (name, value))
             if picked != value:
                 raise MirgenError(

@@ -1,7 +1,7 @@
 """Finds the sums that can share one pass with a maximum over the same run-time axis.
 
-Where each term is `f * exp(s - c)`, and only `c` depends on that maximum, any part of the axis can
-be summed against its own largest `s`. The parts are brought to `c` when they are added.
+Where each term is `f * exp(s - c)`, and only `c` depends on the maximum of `s`, any part of the
+axis can be summed against its own largest `s`. The parts are brought to `c` when they are added.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from mirgen.ir.graph import Node, reachable
 from mirgen.ir.ops import MOVES, REDUCING, Op
 from mirgen.ir.types import DType, bf16, f16, f32
 
-# Each is linear in those of its inputs.
-_LINEAR = {Op.MULTIPLY: (0, 1), Op.DIVIDE: (0,), Op.NEGATE: (0,), Op.WHERE: (1, 2), Op.CAST: (0,)}
+# Each is linear in those of its inputs. A select is not, since it may drop a NaN.
+_LINEAR = {Op.MULTIPLY: (0, 1), Op.DIVIDE: (0,), Op.NEGATE: (0,), Op.CAST: (0,)}
+_REMEDY = "; mask and scale s before its maximum"
 
 
 @attrs.frozen
@@ -50,17 +51,19 @@ def weighting_of(node: Node) -> Weighting | str | None:
     needed = next((one for one in earlier if one.op is not Op.MAX), earlier[0])
     cause = f"needs the {needed.op} at {needed.location}"
     if node.op is Op.MAX or needed.op is not Op.MAX:
-        return cause
+        return f"{cause}; where that only scales its terms, scale its result instead"
     path = [node]
     while path[-1].op not in (Op.EXP, Op.EXP2):
         if (source := _linear_source(path[-1], waiting, is_first=len(path) == 1)) is None:
-            return f"{cause}, and not only through a factor exp(s - max)"
+            return f"{cause}, and not only through a factor exp(s - max){_REMEDY}"
         path.append(source)
     difference = path[-1].inputs[0]
-    if not _is_shifted(difference, axis, waiting):
-        return f"{cause}, and the exponent is not just s - max"
+    # Against another maximum, the terms that count could all underflow.
+    is_own = all(one.inputs[0] is difference.inputs[0] for one in earlier if difference.inputs)
+    if not (is_own and _is_shifted(difference, axis, waiting)):
+        return f"{cause}, and the exponent is not just s - max(s){_REMEDY}"
     if not _keeps_rows_in_order(path):
-        return f"{cause}, whose axes are not its own first ones"
+        return f"{cause}; give its result the axes of that maximum first, and in their order"
     roundings = tuple(one.dtype for one in path if one.op is Op.CAST and one.dtype is not f32)
     return Weighting(path[-1], roundings)
 
@@ -72,12 +75,6 @@ def _linear_source(node: Node, waiting: set[Node], is_first: bool) -> Node | Non
     allowed = (0, 1) if is_first or node.op in MOVES else _LINEAR.get(node.op, ())
     if len(places) != 1 or places[0] not in allowed or node.dtype not in (f32, bf16, f16):
         return None
-    if node.op is Op.WHERE:
-        other = inputs[3 - places[0]]
-        while other.op in MOVES | {Op.CAST}:
-            other = other.inputs[0]
-        if other.op is not Op.CONSTANT or other.value != 0:
-            return None
     return inputs[places[0]]
 
 

@@ -103,6 +103,45 @@ def test_none_of_no_truth_values_is_true_and_all_are(backend):
     assert_same((some[:, 0], every[:, 0]), (lengths > 1, lengths < 1))
 
 
+@pytest.mark.parametrize("hidden", [200, np.inf, np.nan])
+def test_masked_scores_do_not_set_the_scale_of_the_others(backend, hidden):
+    def body(x, keep):
+        peak = mg.max(mg.where(keep, x, -np.inf))
+        return mg.sum(mg.where(keep, mg.exp(x - peak), 0))
+
+    keep = np.arange(300)[None] % 2 == 0
+    x = np.where(keep, 1, hidden).astype(f32)
+    masked = operator(body, x=like(x, tokens, width), keep=mg.Tensor(mg.bool, tokens, width))
+    assert backend.run(masked, x, keep).tolist() == [[150]]
+
+
+def test_a_factor_of_zero_does_not_hide_the_scores_that_count(backend):
+    def body(x):
+        peak = mg.max(mg.where(x < 9, x, -np.inf))
+        return mg.sum(((x < 9) * mg.exp(x - peak)).to(mg.f16))
+
+    x = (np.arange(300)[None] % 2 * 30).astype(f32)
+    assert backend.run(operator(body, x=like(x, tokens, width)), x).tolist() == [[150]]
+
+
+def test_a_row_whose_weights_are_all_masked_sums_to_zero(backend):
+    def body(x):
+        return mg.sum(mg.where(x > -np.inf, mg.exp(x - mg.max(x)), 0))
+
+    x = np.full((1, 300), -np.inf, f32)
+    assert backend.run(operator(body, x=like(x, tokens, width)), x).tolist() == [[0]]
+
+
+def test_long_terms_are_not_written_out_for_many_entries():
+    def body(q, k, lengths):
+        s = mg.einsum("tgd,tjsd->tgjs", q, k[mg.span(lengths, at_most=slots)])
+        return mg.max(mg.max(s), axis=2)
+
+    q, k = mg.Tensor(mg.bf16, tokens, 4, 64), mg.Tensor(mg.bf16, slots, 16, 64)
+    fold, _ = kernels_of(operator(body, q=q, k=k, lengths=mg.Tensor(mg.i32, tokens)))
+    assert "ENTRIES = 1;" in fold.source
+
+
 def attention(weigh, dtype=mg.bf16, cache=None):
     """`weigh` takes the scores, the span, and what sums the values under given weights."""
 
@@ -129,7 +168,7 @@ def unrounded_with_a_log_sum(s, _, values):
 def biased_and_masked(s, j, values):
     s = mg.where(j % 7 == 3, -np.inf, s + 0.01 * mg.arange(3)[:, None] * j)
     peak = mg.max(s)
-    p = mg.where(j % 5 > 0, mg.exp(s - mg.where(peak > -np.inf, peak, 0)), 0)
+    p = (j % 5 > 0) * mg.exp(s - mg.where(peak > -np.inf, peak, 0))
     return values(p.to(mg.bf16)) / mg.sum(p) + mg.sum(p * j) + mg.sum(j)
 
 
@@ -155,7 +194,7 @@ FORMULAS = {
     unrounded_with_a_log_sum: (1, ""),
     biased_and_masked: (2, "another shape"),
     no_maximum: (1, ""),
-    normalized_first: (2, "takes a second pass over its axis: it needs the sum at"),
+    normalized_first: (2, "takes another pass over its axis: it needs the sum at"),
     squared_distance: (2, "not only through a factor exp(s - max)"),
     heads_mixed: (1, "no tensor cores: its products are used by other heads"),
 }

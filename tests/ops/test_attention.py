@@ -54,7 +54,7 @@ def test_more_rows_than_a_warp_counts_at_once(backend):
     "options",
     [
         {"window": 100, "scale": 0.05},
-        {"window": 0},
+        {"window": 1},
         {"soft_cap": 2.0, "k_scale": 0.5, "v_scale": 3.0},
         {"sinks": 4 * normal(8, dtype=np.float32), "window": 300},
     ],
@@ -63,6 +63,13 @@ def test_more_rows_than_a_warp_counts_at_once(backend):
 def test_options(backend, options):
     case = paged(UNEQUAL, page=5)
     assert_attends(attend(backend, case, **options), case.attend(**options))
+
+
+def test_a_cap_of_zero_is_none_and_a_window_of_zero_is_refused(backend):
+    case = paged([40, 3])
+    assert_attends(attend(backend, case, soft_cap=0), case.attend())
+    with pytest.raises(mg.MirgenError, match="window must be at least 1, or None"):
+        attend(backend, case, window=0)
 
 
 @pytest.mark.backends("torch_cpu", "torch")

@@ -132,8 +132,12 @@ def second_passes(launch: RowLaunch, fold: Fold) -> Iterator[str]:
             and node not in fold.members + fold.peaks
         ):
             why = weighting_of(node)
-            why = why if isinstance(why, str) else "has another shape than the first"
-            yield f"the {node.op} at {node.location} takes a second pass over its axis: it {why}"
+            why = (
+                why
+                if isinstance(why, str)
+                else "has another shape than the sums of the pass before"
+            )
+            yield f"the {node.op} at {node.location} takes another pass over its axis: it {why}"
 
 
 def _spans_of(node: Node) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from mirgen.compiler.callbacks import Callback, Callbacks
+from mirgen.compiler.cuda.code_size import code_size
 from mirgen.compiler.folds.grouping import Fold
 from mirgen.compiler.folds.layout import THREADS, Layout
 from mirgen.compiler.folds.terms import Terms
@@ -16,14 +17,15 @@ from mirgen.ir.requests import WARP
 
 _VECTOR = 8
 _TURNS_A_PIECE = 4
+# In instructions. Longer terms keep enough loads in flight, and copies would only slow NVRTC.
+_LONGEST_TURN = 8000
 
 
-def lanes_layout(kernel: Callbacks, fold: Fold) -> Layout:
+def lanes_layout(kernel: Callbacks, fold: Fold, widest: int = _VECTOR) -> Layout:
     terms, width = Terms(kernel, fold), fold.size // fold.heads
-    vector = math.gcd(_VECTOR, width)
+    vector = math.gcd(widest, width)
     chunks = fold.size // fold.spans // vector
     lanes = min(WARP, 1 << (chunks - 1).bit_length())
-    entries = 4 if vector >= 4 else 8
 
     def callback() -> tuple[Callback, Local, Index]:
         own, j = terms.callback()
@@ -42,6 +44,13 @@ def lanes_layout(kernel: Callbacks, fold: Fold) -> Layout:
     if fold.scores:
         own, j, index = callback()
         score = terms.at_head(own, fold.scores, j, index // width)
+    members = {member: of_member(member) for member in fold.members}
+    size = sum(code_size(lines) for lines in (score or [], *members.values()))
+    if size > _LONGEST_TURN and vector > 1:
+        return lanes_layout(kernel, fold, vector // 2)
+    entries = 4 if vector >= 4 else 8
+    while entries > 1 and entries * size > _LONGEST_TURN:
+        entries //= 2
     turn = entries * THREADS // lanes
     return Layout(
         "fold/lanes.cu.j2",
@@ -53,6 +62,6 @@ def lanes_layout(kernel: Callbacks, fold: Fold) -> Layout:
         blocks_per_sm=8,
         reason=f"{lanes} lanes share an entry, with {vector} of its values each",
         score=score,
-        terms={member: of_member(member) for member in fold.members},
+        terms=members,
         context={"vector": vector, "lanes": lanes, "entries": entries, "bounds": terms.bounds()},
     )

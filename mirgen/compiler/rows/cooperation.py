@@ -23,7 +23,7 @@ from mirgen.ir.graph import Node, reachable
 from mirgen.ir.ops import LOOKUPS, REDUCTIONS, Op
 from mirgen.ir.requests import WARP
 
-_MAX_UNROLLED_TERMS = 16
+_MAX_UNROLLED_TERMS, _CALLBACK_TERMS = 16, 2
 # The terms that a turn of a run-time loop loads together.
 _TERMS_A_TURN = 4
 
@@ -219,7 +219,13 @@ class Cooperation:
         )
 
     def _term(self, count: int) -> Local | None:
-        return self._locals.loop("term", count, count <= _MAX_UNROLLED_TERMS) if count > 1 else None
+        if count <= 1:
+            return None
+        # A template writes a callback out several times, within loops of its own.
+        batch = _CALLBACK_TERMS * self._lowering.is_in_loop
+        term = self._locals.loop("term", count, count <= (batch or _MAX_UNROLLED_TERMS))
+        term.batch = batch
+        return term
 
     def _accumulate(
         self,
