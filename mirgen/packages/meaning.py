@@ -64,7 +64,7 @@ def is_comparable(meaning: str | None) -> bool:
 def _stated_fields(value: Any) -> dict[str, Any]:
     """Without those at their default, so that a new field leaves older digests as they are."""
     fields = {one: getattr(value, one.name) for one in attrs.fields(type(value))}
-    return {one.name: own for one, own in fields.items() if own is not one.default}
+    return {one.name: own for one, own in fields.items() if own != one.default}
 
 
 def _members(one: Node | Buffer) -> list[Any]:

@@ -119,6 +119,14 @@ def test_a_packed_weight_does_not_get_the_kernel_of_a_stored_one(package_of, set
         import_package(folder).project(x, mg.pack(weight))
 
 
+def test_an_equal_copy_of_a_format_means_the_same(package_of, settings):
+    folder = package_of(PRODUCT)
+    settings.WEIGHT = copy = mg.Format("nvfp4", mg.e2m1, 16, mg.e4m3, "nearest", True, 1e-4)
+    weight = mg.ops.quantize(np.full((64, 64), 6, mg.bf16.numpy), mg.nvfp4, 1.0)
+    weight = mg.QuantizedTensor(copy, weight.data, weight.scales, weight.global_scale)
+    assert import_package(folder).project(np.ones((1, 64), mg.bf16.numpy), weight)[0, 0] == 384
+
+
 @pytest.mark.parametrize("package_of", ["as released"], indirect=True)
 def test_an_older_product_of_fp8_rows_keeps_its_rounding(package_of, mirgen, monkeypatch):
     with monkeypatch.context() as released:
