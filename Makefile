@@ -12,13 +12,16 @@ VLLM_ENV ?= $(HOME)/.cache/mirgen/vllm-$(VLLM_VERSION)
 VLLM_TESTS ?= -m 'not slow'
 UV_INSTALL := $(BIN)/uv pip install --quiet --python $(VLLM_ENV)
 
-.PHONY: demo test test-vllm lint generate dev
+.PHONY: demo test test-slow test-vllm lint generate dev
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m 'not slow'
+
+test-slow: dev
+	$(BIN)/pytest -n auto -m slow
 
 test-vllm: dev
 	test -e $(VLLM_ENV)/bin/python || $(BIN)/uv venv --quiet --python $(BIN)/python $(VLLM_ENV)

@@ -33,7 +33,7 @@ _gpu_count = functools.cache(gpu_count)
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): the back ends that a test runs on")
     config.addinivalue_line("markers", "sanitize: a short set for compute-sanitizer")
-    config.addinivalue_line("markers", "slow: minutes long, so `make test-vllm` leaves it out")
+    config.addinivalue_line("markers", "slow: left out by `make test` and `make test-vllm`")
     for name in ("MIRGEN_BACKEND", "MIRGEN_NO_COMPILE", "MIRGEN_RECORD", "MIRGEN_TUNING"):
         os.environ.pop(name, None)
     # An xdist worker inherits the folder. MIRGEN_TEST_CACHE_DIR keeps one between runs.
