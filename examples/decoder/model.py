@@ -50,6 +50,9 @@ class Layer:
         if has_experts:
             self.q_norm, self.k_norm = weight("self_attn.q_norm"), weight("self_attn.k_norm")
             experts = checkpoint.moe(number)
+            extras = experts.columns, experts.gate_bias, experts.up_bias, experts.down_bias
+            if any(one is not None for one in extras):
+                raise mg.MirgenError("this example has no experts with scattered groups or biases")
             self.router, self.mlp = weight("mlp.gate"), [experts.gate, experts.up, experts.down]
         else:
             names = (f"mlp.{one}_proj" for one in ("gate", "up", "down"))

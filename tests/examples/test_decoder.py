@@ -82,6 +82,14 @@ def test_what_it_does_not_compute_is_refused(backend, tmp_path, change, named):
         open_decoder(quantized, backend)
 
 
+@pytest.mark.backends("reference")
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_scattered_groups_are_refused(backend, tmp_path, family):
+    quantized, _ = write_models(tmp_path, family, "gptq-scattered")
+    with pytest.raises(mg.MirgenError, match="scatter"):
+        open_decoder(quantized, backend)
+
+
 def test_it_needs_no_pytorch_to_answer_as_transformers_does():
     name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "Name a river in Egypt."
     try:
