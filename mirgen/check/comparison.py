@@ -24,8 +24,8 @@ from mirgen.ir.types import ID_TYPES
 from mirgen.reference.interpreter import Observer
 
 # Two nudged runs usually explain a correct kernel. More follow for as long as they help.
-_MAX_NUDGES = 256
-_PATIENCE = 48
+_MAX_NUDGES = 258
+_PATIENCE = 50
 
 Memories = dict[Guarded, np.ndarray]
 

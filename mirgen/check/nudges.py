@@ -24,6 +24,7 @@ from mirgen.reference.products import multiply, rows_of
 from mirgen.reference.reductions import contract, lengths, terms
 
 _SIGNS = (np.maximum, np.minimum)
+_SLIGHT = 2.0**-20
 
 
 class Nudge:
@@ -121,6 +122,8 @@ def _with_ones(inputs: list[Array], place: int) -> list[Array]:
 def nudges() -> Iterator[Nudge]:
     """Opposite pairs, the likeliest to explain a difference first."""
     yield from (Nudge(1), Nudge(-1))
+    # A sum may overflow either way while everything else stays as it is.
+    yield from (Nudge(_SLIGHT), Nudge(-_SLIGHT))
     # Strong ones reach the corners. Weak ones find outcomes in which only some roundings flip.
     for seed, strength in enumerate(itertools.cycle((8, 1 / 4, 1, 1 / 8))):
         yield from (Nudge(strength, seed), Nudge(-strength, seed))

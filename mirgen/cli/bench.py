@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -67,9 +68,8 @@ def timing_device(command: str) -> tuple[Device, int]:
     try:
         device = Gpu()
     except MirgenError as error:
-        raise MirgenError(
-            f"{command} needs a GPU and CuPy, but {error}. For CuPy, {CUPY_ADVICE}"
-        ) from None
+        advice = "" if sys.modules.get("cupy") else f". For CuPy, {CUPY_ADVICE}"
+        raise MirgenError(f"{command} needs a GPU and CuPy, but {error}{advice}") from None
     return device, _L2_FILLS * _l2_bytes()
 
 

@@ -121,6 +121,16 @@ def test_correct_products_pass(words):
     assert check_variant(*small_variant(words), EMULATOR) >= 7
 
 
+def test_a_product_that_overflows_the_other_way_may_meet_a_tiny_one():
+    weight = mg.Tensor(mg.bf16, 3, 384)
+
+    @mg.operator(x=mg.Tensor(mg.bf16, tokens, 384), gate=weight, up=weight)
+    def gated(x, gate, up):
+        return (mg.silu(mg.matmul(x, gate)) * mg.matmul(x, up)).to(x.dtype)
+
+    assert check(gated) >= 7
+
+
 @pytest.mark.parametrize(
     "edit", [("* 32.0f", "* 32.032f"), ("i64(tile.matrix)", "i64(tile.group)")]
 )

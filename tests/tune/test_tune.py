@@ -72,6 +72,21 @@ def test_a_row_kernel_gets_the_best_over_all_sizes(mirgen, times):
 
 
 @pytest.mark.backends("emulator")
+def test_the_merge_of_a_span_is_tuned(mirgen, times, tmp_path):
+    pool = """
+    keys = mg.Dim("keys")
+
+    @mg.operator(stops=mg.Tensor(mg.i32, rows), x=mg.Tensor(mg.f32, keys, 16))
+    def pool(stops, x):
+        return mg.sum(x[mg.span(stops, at_most=keys)], axis=1)[:, 0]
+    """
+    write_spec(tmp_path / "pool.py", pool)
+    times[TWO] = lambda rows: 8
+    mirgen("tune pool.py pool --rows 3")
+    assert tuned() == {"pool": ROW_REQUESTS[1]}
+
+
+@pytest.mark.backends("emulator")
 def test_noise_does_not_win(mirgen, times):
     lucky_once = itertools.chain([5, 5], itertools.repeat(10))
     times[ONE] = lambda rows: next(lucky_once)
