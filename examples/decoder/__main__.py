@@ -1,4 +1,4 @@
-"""Generates text: `python -m examples.decoder`. It needs tokenizers and huggingface_hub."""
+"""Generates text: `python -m examples.decoder`. It needs tokenizers<1 and huggingface_hub."""
 
 import argparse
 import importlib
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
@@ -57,5 +58,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except mg.MirgenError as error:
+    except (mg.MirgenError, OSError, HFValidationError) as error:
         sys.exit(str(error))
