@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mirgen.backends.emulator.device import Emulator
-from mirgen.errors import MirgenError
+from mirgen.errors import CUPY_ADVICE, MirgenError
 from mirgen.ir.types import e4m3
 
 ALIGNMENT = 256
@@ -86,7 +86,9 @@ class Gpu:
 
             properties = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
         except ImportError as error:
-            raise MirgenError(f"CuPy cannot be imported: {error}") from None
+            raise MirgenError(
+                f"CuPy cannot be imported: {error}. For CuPy, {CUPY_ADVICE}"
+            ) from None
         except RuntimeError as error:
             raise MirgenError(f"CuPy finds no GPU: {error}") from None
         self._cupy = cupy

@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -15,7 +14,7 @@ from mirgen.check.roles import products
 from mirgen.check.samples import sample_arguments, sample_sizes
 from mirgen.cli.selection import DEFAULT_GROUPS, GroupsOption, VariantWords, pick_variant
 from mirgen.cli.workloads import bytes_moved, copying, operations, rotating
-from mirgen.errors import CUPY_ADVICE, MirgenError
+from mirgen.errors import MirgenError
 
 _DEFAULT_ROWS = (1, 128, 16384)
 # The reference takes too long for more.
@@ -68,8 +67,7 @@ def timing_device(command: str) -> tuple[Device, int]:
     try:
         device = Gpu()
     except MirgenError as error:
-        advice = "" if sys.modules.get("cupy") else f". For CuPy, {CUPY_ADVICE}"
-        raise MirgenError(f"{command} needs a GPU and CuPy, but {error}{advice}") from None
+        raise MirgenError(f"{command} needs a GPU and CuPy, but {error}") from None
     return device, _L2_FILLS * _l2_bytes()
 
 
