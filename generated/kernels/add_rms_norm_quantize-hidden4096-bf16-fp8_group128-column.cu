@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else add_rms_norm_quantize_kernel_unaligned. Strides count elements.
 // Body:   from line 451, after the helpers that it calls.
 
-namespace mirgen::add_rms_norm_quantize_0f8094b2 {
+namespace mirgen::add_rms_norm_quantize_960fc3ac {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -475,7 +475,9 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   UNROLL for (int step = 0; step < 4; ++step) {
     if (blockIdx.x < 256) prefetch_to_l2(residual_row + (step * 1024 + thread * 8));
     if (blockIdx.x < 256) prefetch_to_l2(x_row + (step * 1024 + thread * 8));
-    if (blockIdx.x < 256) prefetch_to_l2(args.weight + (step * 1024 + thread * 8));
+  }
+  UNROLL for (int step = 0; step < 4; ++step) {
+    if (block < 1 && threadIdx.y == 0) prefetch_to_l2(args.weight + (step * 1024 + thread * 8));
   }
   wait_for_earlier_kernel();
 
@@ -535,4 +537,4 @@ add_rms_norm_quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::add_rms_norm_quantize_0f8094b2
+}  // namespace mirgen::add_rms_norm_quantize_960fc3ac

@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else add_rms_norm_quantize_kernel_unaligned. Strides count elements.
 // Body:   from line 481, after the helpers that it calls.
 
-namespace mirgen::add_rms_norm_quantize_7b717e55 {
+namespace mirgen::add_rms_norm_quantize_2b2ac444 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -506,7 +506,9 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   UNROLL for (int step = 0; step < 2; ++step) {
     if (blockIdx.x < 256) prefetch_to_l2(residual_row + (step * 2048 + thread * 16));
     if (blockIdx.x < 256) prefetch_to_l2(x_row + (step * 2048 + thread * 16));
-    if (blockIdx.x < 256) prefetch_to_l2(args.weight + (step * 2048 + thread * 16));
+  }
+  UNROLL for (int step = 0; step < 2; ++step) {
+    if (block < 1 && threadIdx.y == 0) prefetch_to_l2(args.weight + (step * 2048 + thread * 16));
   }
   wait_for_earlier_kernel();
 
@@ -584,4 +586,4 @@ add_rms_norm_quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::add_rms_norm_quantize_7b717e55
+}  // namespace mirgen::add_rms_norm_quantize_2b2ac444

@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else gated_rms_norm_fp8_kernel_unaligned. Strides count elements.
 // Body:   from line 422, after the helpers that it calls.
 
-namespace mirgen::gated_rms_norm_fp8_15a71caa {
+namespace mirgen::gated_rms_norm_fp8_5a0cd196 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -453,7 +453,7 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
       prefetch_to_l2(gate_row + (step * 16 + thread / 8) * args.gate_stride1 + thread % 8 * 16);
     }
   }
-  if (blockIdx.x < 256) prefetch_to_l2(args.weight + thread % 8 * 16);
+  if (block < 1 && threadIdx.y == 0) prefetch_to_l2(args.weight + thread % 8 * 16);
   wait_for_earlier_kernel();
 
   // All loads first, so that they overlap.
@@ -502,4 +502,4 @@ gated_rms_norm_fp8_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::gated_rms_norm_fp8_15a71caa
+}  // namespace mirgen::gated_rms_norm_fp8_5a0cd196

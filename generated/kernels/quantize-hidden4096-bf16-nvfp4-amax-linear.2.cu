@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else quantize_kernel_unaligned. Strides count elements.
 // Body:   from line 405, after the helpers that it calls.
 
-namespace mirgen::quantize_c10a06dc {
+namespace mirgen::quantize_7f538381 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -427,7 +427,7 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
   UNROLL for (int step = 0; step < 2; ++step) {
     if (blockIdx.x < 256) prefetch_to_l2(x_row + (step * 2048 + thread * 16));
   }
-  if (blockIdx.x < 256) prefetch_to_l2(args.largest_finite);
+  if (block < 1 && threadIdx.y == 0) prefetch_to_l2(args.largest_finite);
   wait_for_earlier_kernel();
 
   // All loads first, so that they overlap.
@@ -463,7 +463,7 @@ __device__ __forceinline__ void over_rows(const Arguments& args, unsigned block)
 template <bool ALIGNED>
 __device__ __forceinline__ void once(const Arguments& args, unsigned block) {
   // The first blocks start while the kernel before is still running.
-  if (blockIdx.x < 256) prefetch_to_l2(args.largest_finite);
+  if (block < 1 && threadIdx.y == 0) prefetch_to_l2(args.largest_finite);
   wait_for_earlier_kernel();
   const Vector<float, 1> largest = load<1, ALIGNED>(args.largest_finite);
   const int thread = threadIdx.x;
@@ -492,4 +492,4 @@ quantize_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::quantize_c10a06dc
+}  // namespace mirgen::quantize_7f538381

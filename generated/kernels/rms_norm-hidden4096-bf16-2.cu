@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else rms_norm_kernel_unaligned. Strides count elements.
 // Body:   from line 195, after the helpers that it calls.
 
-namespace mirgen::rms_norm_5624947c {
+namespace mirgen::rms_norm_fdb915f4 {
 
 #ifdef __CUDACC__
 
@@ -217,7 +217,9 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   UNROLL for (int step = 0; step < 4; ++step) {
     if (blockIdx.x < 256) prefetch_to_l2(residual_row + (step * 1024 + thread * 8));
     if (blockIdx.x < 256) prefetch_to_l2(x_row + (step * 1024 + thread * 8));
-    if (blockIdx.x < 256) prefetch_to_l2(args.weight + (step * 1024 + thread * 8));
+  }
+  UNROLL for (int step = 0; step < 4; ++step) {
+    if (block < 1 && threadIdx.y == 0) prefetch_to_l2(args.weight + (step * 1024 + thread * 8));
   }
   wait_for_earlier_kernel();
 
@@ -267,4 +269,4 @@ rms_norm_kernel_unaligned(const __grid_constant__ Arguments args) {
   over_tokens<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::rms_norm_5624947c
+}  // namespace mirgen::rms_norm_fdb915f4

@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else rms_norm_nvfp4_kernel_unaligned. Strides count elements.
 // Body:   from line 481, after the helpers that it calls.
 
-namespace mirgen::rms_norm_nvfp4_6c11f53f {
+namespace mirgen::rms_norm_nvfp4_cd465beb {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -503,7 +503,10 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   UNROLL for (int step = 0; step < 2; ++step) {
     const int chunk = min(step * 96 + thread, 179);
     if (blockIdx.x < 256) prefetch_to_l2(x_row + chunk * 16);
-    if (blockIdx.x < 256) prefetch_to_l2(args.weight + chunk * 16);
+  }
+  UNROLL for (int step = 0; step < 2; ++step) {
+    const int chunk = min(step * 96 + thread, 179);
+    if (block < 1 && threadIdx.y == 0) prefetch_to_l2(args.weight + chunk * 16);
   }
   wait_for_earlier_kernel();
 
@@ -576,4 +579,4 @@ rms_norm_nvfp4_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::rms_norm_nvfp4_6c11f53f
+}  // namespace mirgen::rms_norm_nvfp4_cd465beb

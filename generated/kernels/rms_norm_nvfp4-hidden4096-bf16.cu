@@ -9,7 +9,7 @@
 //         RowStride::run is 0, else rms_norm_nvfp4_kernel_unaligned. Strides count elements.
 // Body:   from line 481, after the helpers that it calls.
 
-namespace mirgen::rms_norm_nvfp4_15621218 {
+namespace mirgen::rms_norm_nvfp4_33e18dad {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -502,7 +502,9 @@ __device__ __forceinline__ void over_tokens(const Arguments& args, unsigned bloc
   // The first blocks start while the kernel before is still running.
   UNROLL for (int step = 0; step < 2; ++step) {
     if (blockIdx.x < 256) prefetch_to_l2(x_row + (step * 2048 + thread * 16));
-    if (blockIdx.x < 256) prefetch_to_l2(args.weight + (step * 2048 + thread * 16));
+  }
+  UNROLL for (int step = 0; step < 2; ++step) {
+    if (block < 1 && threadIdx.y == 0) prefetch_to_l2(args.weight + (step * 2048 + thread * 16));
   }
   wait_for_earlier_kernel();
 
@@ -571,4 +573,4 @@ rms_norm_nvfp4_kernel_unaligned(const __grid_constant__ Arguments args) {
   run<false>(args, blockIdx.x);
 }
 
-}  // namespace mirgen::rms_norm_nvfp4_15621218
+}  // namespace mirgen::rms_norm_nvfp4_33e18dad

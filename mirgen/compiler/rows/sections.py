@@ -185,11 +185,7 @@ class SectionWriter:
             one for one in loads if one.address and not one.guard and one not in emitter.after_load
         ]
         early = [
-            *emitter.ahead(
-                [] if self._schedule.is_narrow else known,
-                "The first blocks start while the kernel before is still running.",
-                f"if (blockIdx.x < {_PREFETCHING_BLOCKS}) prefetch_to_l2({{}});",
-            ),
+            *([] if self._schedule.is_narrow else self._prefetches(emitter, known)),
             wait,
             *emitter.ahead(loads, "All loads first, so that they overlap."),
         ]
@@ -201,6 +197,20 @@ class SectionWriter:
             if local.words
         )
         return emitter.lines([*early, *fixed, *before, *stores]), loaded
+
+    def _prefetches(self, emitter: Emitter, loads: Sequence[Local]) -> list[Local]:
+        """One row prefetches what all rows read, since requests for one line wait in a queue."""
+        own = [one for one in loads if self._lowering.loads[one].position.rows]
+        first_row = f"block < {self._schedule.slices} && threadIdx.y == 0"
+        comment = "The first blocks start while the kernel before is still running."
+        return [
+            routine
+            for test, group in (
+                (f"blockIdx.x < {_PREFETCHING_BLOCKS}", own),
+                (first_row, [one for one in loads if one not in own]),
+            )
+            for routine in emitter.ahead(group, comment, f"if ({test}) prefetch_to_l2({{}});")
+        ]
 
     def _early_loads(self, emitter: Emitter) -> list[Local]:
         loads = [
