@@ -51,7 +51,7 @@ def _in_top_groups(merits: Any, groups: int, top_groups: int) -> Any:
     template="moe/route.cu.j2",
     grid=(tokens + _WARPS - 1) // _WARPS,
     block=32 * _WARPS,
-    shared_bytes=4 * _WARPS * experts,
+    shared_bytes=4 * _WARPS * ((experts + 127) // 128 * 128),
     returns={"ids": mg.Tensor(mg.i32, tokens, top_k), "routing": mg.Tensor(mg.f32, tokens, top_k)},
     tolerance=1e-5,
     **_PARAMETERS,

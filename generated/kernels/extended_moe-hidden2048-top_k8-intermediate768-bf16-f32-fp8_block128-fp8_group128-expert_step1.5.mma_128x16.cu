@@ -5,9 +5,9 @@
 // Grid:   6*min(8*tokens, (8*tokens + 15*experts) // 16)
 // Block:  256, with 71680 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
-// Body:   from line 835, after the helpers that it calls.
+// Body:   from line 840, after the helpers that it calls.
 
-namespace mirgen::gate_any_rows_9b206b66 {
+namespace mirgen::gate_any_rows_bb3e79c7 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -732,11 +732,14 @@ struct Tile {
   int job;
   // Whether its weights should pass through L2 and not stay, as when no other tile needs them.
   bool streams;
+  // Where blocks divide K: this block's stages, and how many blocks before it send it their sums.
+  int first_stage, end_stage, senders;
 };
 
 // Numbers the groups' tiles of TOKENS rows in group order, and finds them on the device.
 // A whole warp calls `find`, with numbers that never go down.
-template <int TOKENS>
+// With a STEP, a group's tiles share its rows about evenly, in multiples of that.
+template <int TOKENS, int STEP = TOKENS>
 struct GroupWalk {
   static constexpr int PER_LANE = 4;
   int first_group = 0;
@@ -764,8 +767,10 @@ struct GroupWalk {
       }
       UNROLL for (int i = 0; i < PER_LANE; ++i) {
         if (within < tiles[i]) {
-          tile.first_row = own[i].first_row + within * TOKENS;
-          tile.rows = min(own[i].rows - int(within * TOKENS), TOKENS);
+          const u32 steps = (u32(own[i].rows) + STEP - 1) / STEP;
+          const u32 each = STEP == TOKENS ? TOKENS : (steps + tiles[i] - 1) / tiles[i] * STEP;
+          tile.first_row = own[i].first_row + within * each;
+          tile.rows = min(own[i].rows - within * each, each);
           tile.matrix = own[i].matrix;
           tile.group = first + i;
           tile.streams = tiles[i] == 1;
@@ -846,9 +851,9 @@ constexpr int STAGES = 2, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 35840;
 constexpr int SHARED_BYTES = 71680;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 256;
-// In the epilogue, a crew of CREW teams takes BATCH tokens at a time. A thread has ITEMS chunks of
-// WIDTH columns of one.
+// A crew of CREW teams shares an epilogue.
 constexpr int CREW = 2, CREW_THREADS = CREW * TEAM_THREADS;
+// It takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
 constexpr int BATCH = 16, WIDTH = 8, ITEMS = 1;
 
 struct Arguments {
@@ -897,14 +902,22 @@ __device__ inline Group group_at(const Arguments& args, int group) {
   return {int(sort_chunks_offsets_converted), int(rows), int(iota)};
 }
 
+// A PAIR of 2 blocks takes tiles that lie side by side, and counts as one block with one tile.
+constexpr int PAIR = 1;
+
+__device__ inline u32 tiles_across(const Arguments& args) {
+  return (columns(args) + 64 * TEAMS * DEPTH * PAIR - 1) / (64 * TEAMS * DEPTH * PAIR);
+}
+
 // Neighbouring tiles share their rows of x.
 struct Scheduler {
   GroupWalk<TOKENS> walk;
 
   __device__ bool find(const Arguments& args, u32 number, Tile& tile) {
-    const u32 across = (columns(args) + 64 * TEAMS * DEPTH - 1) / (64 * TEAMS * DEPTH);
+    const u32 across = tiles_across(args);
     const u32 down = number / (across * JOBS);
-    tile = {0, 0, 0, 0, int(number % across * TEAMS * DEPTH), int(number / across % JOBS)};
+    const int first_panel = (number % across * PAIR + blockIdx.x % PAIR) * TEAMS * DEPTH;
+    tile = {0, 0, 0, 0, first_panel, int(number / across % JOBS)};
     const auto at = [&](int group) { return group_at(args, group); };
     const bool found = walk.find(down, args.experts, at, tile);
     // Where most groups are small, keeping the weights of the rest costs more than it saves.
@@ -968,7 +981,7 @@ __device__ inline int turn() { return threadIdx.x / 128 % SPLIT; }
 // A barrier named by a variable would make each block reserve all 16.
 __device__ inline void sync_own_crew() {
   UNROLL for (int each = 0; each < TEAMS / CREW; ++each) {
-    if (TEAMS == CREW || team() == each) sync_team(1 + each, CREW_THREADS);
+    if (TEAMS == CREW || warpgroup() / SPLIT == each) sync_team(1 + each, CREW_THREADS);
   }
 }
 
@@ -1075,8 +1088,11 @@ struct ScaleStream<Pass, true> {
   PartRows<Zero, Pass::ROWS_AGREE> zeros;
   BlockBits next;
   Scaling held;
+  // The stage at which the first window starts.
+  u32 origin;
 
   __device__ void open(const Arguments& args, const Tile& tile, int slot, u32 number) {
+    origin = 0;
     const int panel = team() * Pass::OWN_SLOTS + slot;
     const int first = Stage<Pass>::source(args, tile, panel) * 64;
     UNROLL for (int i = 0; i < 2; ++i) {
@@ -1107,8 +1123,8 @@ struct ScaleStream<Pass, true> {
     return bits;
   }
   // Which unit of its window the warpgroup's unit `i` of a stage is.
-  __device__ static u32 place(u32 number, u32 i) {
-    return WINDOW_UNITS > UNITS ? number / STEP % (WINDOW_UNITS / UNITS) * UNITS + i
+  __device__ u32 place(u32 number, u32 i) const {
+    return WINDOW_UNITS > UNITS ? (number - origin) / STEP % (WINDOW_UNITS / UNITS) * UNITS + i
                                 : i % WINDOW_UNITS;
   }
   __device__ void read(const Arguments& args, int slot, u32 number, u32 i, Unit& unit) const {
@@ -1398,4 +1414,4 @@ gate_any_rows_kernel(const __grid_constant__ Arguments args) {
   finish(store_batch, tile, shared, sums);
 }
 
-}  // namespace mirgen::gate_any_rows_9b206b66
+}  // namespace mirgen::gate_any_rows_bb3e79c7

@@ -5,9 +5,9 @@
 // Grid:   64*((tokens + 15) // 16)
 // Block:  256, with 46080 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
-// Body:   from line 524, after the helpers that it calls.
+// Body:   from line 526, after the helpers that it calls.
 
-namespace mirgen::linear_6d2cb7ac {
+namespace mirgen::linear_6c2f0ef7 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -471,6 +471,8 @@ struct Tile {
   int job;
   // Whether its weights should pass through L2 and not stay, as when no other tile needs them.
   bool streams;
+  // Where blocks divide K: this block's stages, and how many blocks before it send it their sums.
+  int first_stage, end_stage, senders;
 };
 
 // Copies 16 bytes into shared memory, of which only the first `live` exist and the rest are zeros.
@@ -535,9 +537,9 @@ constexpr int STAGES = 5, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 9216;
 constexpr int SHARED_BYTES = 46080;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 256;
-// In the epilogue, a crew of CREW teams takes BATCH tokens at a time. A thread has ITEMS chunks of
-// WIDTH columns of one.
+// A crew of CREW teams shares an epilogue.
 constexpr int CREW = 1, CREW_THREADS = CREW * TEAM_THREADS;
+// It takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
 constexpr int BATCH = 16, WIDTH = 8, ITEMS = 1;
 
 struct Arguments {
@@ -555,12 +557,24 @@ struct Arguments {
 __device__ inline int columns(const Arguments& args) { return 4096; }
 __device__ inline int tile_rows(const Arguments& args) { return args.tile_rows; }
 
+// A PAIR of 2 blocks takes tiles that lie side by side, and counts as one block with one tile.
+constexpr int PAIR = 1;
+
+__device__ inline u32 tiles_across(const Arguments& args) {
+  return (columns(args) + 64 * TEAMS * DEPTH * PAIR - 1) / (64 * TEAMS * DEPTH * PAIR);
+}
+__device__ inline u32 tiles_down(const Arguments& args) {
+  const u32 each = TOKENS;
+  return (u32(args.tokens) + each - 1) / each;
+}
+
 // Neighbouring tiles share their rows of x.
 struct Scheduler {
   __device__ bool find(const Arguments& args, u32 number, Tile& tile) {
-    const u32 across = (columns(args) + 64 * TEAMS * DEPTH - 1) / (64 * TEAMS * DEPTH);
+    const u32 across = tiles_across(args);
     const u32 down = number / (across * JOBS);
-    tile = {0, 0, 0, 0, int(number % across * TEAMS * DEPTH), int(number / across % JOBS)};
+    const int first_panel = (number % across * PAIR + blockIdx.x % PAIR) * TEAMS * DEPTH;
+    tile = {0, 0, 0, 0, first_panel, int(number / across % JOBS)};
     const i64 first_row = i64(down) * tile_rows(args);
     tile.first_row = first_row;
     tile.rows = min(args.tokens - first_row, i64(tile_rows(args)));
@@ -598,7 +612,7 @@ __device__ inline int turn() { return threadIdx.x / 128 % SPLIT; }
 // A barrier named by a variable would make each block reserve all 16.
 __device__ inline void sync_own_crew() {
   UNROLL for (int each = 0; each < TEAMS / CREW; ++each) {
-    if (TEAMS == CREW || team() == each) sync_team(1 + each, CREW_THREADS);
+    if (TEAMS == CREW || warpgroup() / SPLIT == each) sync_team(1 + each, CREW_THREADS);
   }
 }
 
@@ -858,4 +872,4 @@ linear_kernel(const __grid_constant__ Arguments args) {
   finish(store_batch, tile, shared, sums);
 }
 
-}  // namespace mirgen::linear_6d2cb7ac
+}  // namespace mirgen::linear_6c2f0ef7

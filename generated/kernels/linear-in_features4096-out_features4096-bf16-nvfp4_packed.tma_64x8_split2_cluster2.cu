@@ -5,9 +5,9 @@
 // Grid:   128*((tokens + 7) // 8)
 // Block:  384, with 217344 bytes of dynamic shared memory
 // Needs addresses and strides that are multiples of 16 bytes.
-// Body:   from line 661, after the helpers that it calls.
+// Body:   from line 663, after the helpers that it calls.
 
-namespace mirgen::linear_043a394d {
+namespace mirgen::linear_4c265176 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -608,6 +608,8 @@ struct Tile {
   int job;
   // Whether its weights should pass through L2 and not stay, as when no other tile needs them.
   bool streams;
+  // Where blocks divide K: this block's stages, and how many blocks before it send it their sums.
+  int first_stage, end_stage, senders;
 };
 
 // Copies 16 bytes into shared memory, of which only the first `live` exist and the rest are zeros.
@@ -672,9 +674,9 @@ constexpr int STAGES = 8, STAGE_UNITS = SPLIT * UNITS, STAGE_BYTES = 26624;
 constexpr int SHARED_BYTES = 217344;
 constexpr int TEAM_THREADS = 128 * SPLIT, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int COPY_THREADS = 32;
-// In the epilogue, a crew of CREW teams takes BATCH tokens at a time. A thread has ITEMS chunks of
-// WIDTH columns of one.
+// A crew of CREW teams shares an epilogue.
 constexpr int CREW = 1, CREW_THREADS = CREW * TEAM_THREADS;
+// It takes BATCH tokens at a time. A thread has ITEMS chunks of WIDTH columns of one.
 constexpr int BATCH = 8, WIDTH = 8, ITEMS = 1;
 
 struct Arguments {
@@ -691,12 +693,24 @@ struct Arguments {
 __device__ inline int columns(const Arguments& args) { return 4096; }
 __device__ inline int tile_rows(const Arguments& args) { return args.tile_rows; }
 
+// A PAIR of 2 blocks takes tiles that lie side by side, and counts as one block with one tile.
+constexpr int PAIR = 1;
+
+__device__ inline u32 tiles_across(const Arguments& args) {
+  return (columns(args) + 64 * TEAMS * DEPTH * PAIR - 1) / (64 * TEAMS * DEPTH * PAIR);
+}
+__device__ inline u32 tiles_down(const Arguments& args) {
+  const u32 each = TOKENS;
+  return (u32(args.tokens) + each - 1) / each;
+}
+
 // Neighbouring tiles share their rows of x.
 struct Scheduler {
   __device__ bool find(const Arguments& args, u32 number, Tile& tile) {
-    const u32 across = (columns(args) + 64 * TEAMS * DEPTH - 1) / (64 * TEAMS * DEPTH);
+    const u32 across = tiles_across(args);
     const u32 down = number / (across * JOBS);
-    tile = {0, 0, 0, 0, int(number % across * TEAMS * DEPTH), int(number / across % JOBS)};
+    const int first_panel = (number % across * PAIR + blockIdx.x % PAIR) * TEAMS * DEPTH;
+    tile = {0, 0, 0, 0, first_panel, int(number / across % JOBS)};
     const i64 first_row = i64(down) * tile_rows(args);
     tile.first_row = first_row;
     tile.rows = min(args.tokens - first_row, i64(tile_rows(args)));
@@ -731,7 +745,7 @@ __device__ inline int turn() { return threadIdx.x / 128 % SPLIT; }
 // A barrier named by a variable would make each block reserve all 16.
 __device__ inline void sync_own_crew() {
   UNROLL for (int each = 0; each < TEAMS / CREW; ++each) {
-    if (TEAMS == CREW || team() == each) sync_team(1 + each, CREW_THREADS);
+    if (TEAMS == CREW || warpgroup() / SPLIT == each) sync_team(1 + each, CREW_THREADS);
   }
 }
 
@@ -919,7 +933,10 @@ constexpr int PREFETCHED_UNITS = 1 * STAGE_UNITS;
 // So many blocks share each tile, and take turns with its stages.
 constexpr int CLUSTER = 2;
 
-__device__ inline int first_stage() { return blockIdx.x % CLUSTER; }
+// This block's stages of a tile.
+__device__ inline int first_stage(const Tile&) { return blockIdx.x % CLUSTER; }
+template <class Pass>
+__device__ inline int end_stage(const Tile&) { return Stage<Pass>::COUNT; }
 
 // The ring of stages, and one thread's place in it. `filled` ends a phase when a stage's copies
 // have landed, and `freed` when every multiplying thread has finished with it. A tile travels with
@@ -943,6 +960,7 @@ struct Ring {
     fence_async_proxy();
     barrier_arrive(&control.freed[stage]);
   }
+  __device__ Ring last() const { return {stages, control, (stage ? stage : STAGES) - 1}; }
   __device__ void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
@@ -998,16 +1016,17 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
   };
   // With the fewest tokens a block may have one tile, and its weights should be on their way first.
   if (TOKENS > 8) locate();
+  const int first = first_stage(tile);
 #pragma unroll 1
-  for (int number = first_stage(); number < Stage<Pass>::COUNT; number += CLUSTER, ring.advance()) {
+  for (int number = first; number < end_stage<Pass>(tile); number += CLUSTER, ring.advance()) {
     ring.wait_until_freed();
     // A lane that fell two phases behind the first would wait for ever.
     __syncwarp();
     if (in_first_warp && elect_one()) {
-      if (number < CLUSTER) ring.control.tiles[ring.stage] = tile;
+      if (number == first) ring.control.tiles[ring.stage] = tile;
       copy_in_bulk(args, tile, Stage<Pass>{ring.start()}, number * STAGE_UNITS, ring.filled());
     }
-    if (TOKENS == 8 && number < CLUSTER) locate();
+    if (TOKENS == 8 && number == first) locate();
     if constexpr (Pass::GATHERS) rows.copy(ring.start(), number * STAGE_UNITS);
     if constexpr (ALL_COPY) barrier_arrive_after_copies(ring.filled());
   }
@@ -1017,7 +1036,7 @@ __device__ inline void produce(const Arguments& args, const Tile& tile, Ring& ri
 template <class Pass>
 __device__ inline void prefetch_weights(const Arguments& args, const Tile& tile) {
   using Unit = typename Pass::Unit;
-  const int first = first_stage() * STAGE_UNITS;
+  const int first = first_stage(tile) * STAGE_UNITS;
   const int count = min(PREFETCHED_UNITS, Pass::K_UNITS - first);
   UNROLL for (int panel = 0; panel < Stage<Pass>::PANELS; ++panel) {
     const int slot = panel % Pass::OWN_SLOTS, source = Stage<Pass>::source(args, tile, panel);
@@ -1049,17 +1068,19 @@ __device__ inline void multiply_units(UnitReader<Pass>& reader, Stage<Pass> stag
   }
 }
 
-template <class Pass, int USED>
-__device__ inline void consume_stages(UnitReader<Pass>& reader, Ring& ring,
-                                      float (&sums)[SLOTS][TOKENS / 2]) {
+template <class Pass, int USED, class Chore>
+__device__ inline void consume_stages(UnitReader<Pass>& reader, const Tile& tile, Ring& ring,
+                                      float (&sums)[SLOTS][TOKENS / 2], Chore between_stages) {
   constexpr int WHOLE = Pass::K_UNITS / STAGE_UNITS, REST = Pass::K_UNITS % STAGE_UNITS;
+  const int first = first_stage(tile), end = end_stage<Pass>(tile);
 #pragma unroll 1
-  for (int number = first_stage(); number < WHOLE; number += CLUSTER, ring.advance()) {
+  for (int number = first; number < min(end, WHOLE); number += CLUSTER, ring.advance()) {
     ring.wait_until_filled();
     multiply_units<Pass, USED, UNITS>(reader, {ring.start()}, number, 0, sums);
     ring.free();
+    between_stages();
   }
-  if (REST > 0 && WHOLE % CLUSTER == first_stage()) {
+  if (REST > 0 && end > WHOLE && WHOLE % CLUSTER == first % CLUSTER) {
     ring.wait_until_filled();
     const int own = min(REST - int(warpgroup() % SPLIT) * UNITS, UNITS);
 #pragma unroll 1
@@ -1071,11 +1092,11 @@ __device__ inline void consume_stages(UnitReader<Pass>& reader, Ring& ring,
   }
 }
 
-template <class Pass>
+template <class Pass, class Chore>
 __device__ inline void consume(const Arguments& args, const Tile& tile, Ring& ring,
-                               float (&sums)[SLOTS][TOKENS / 2]) {
-  UnitReader<Pass> reader(args, tile, first_stage());
-  consume_stages<Pass, TOKENS>(reader, ring, sums);
+                               float (&sums)[SLOTS][TOKENS / 2], Chore between_stages) {
+  UnitReader<Pass> reader(args, tile, first_stage(tile));
+  consume_stages<Pass, TOKENS>(reader, tile, ring, sums, between_stages);
 }
 
 using Blocks = Cluster<CLUSTER>;
@@ -1090,9 +1111,9 @@ __device__ inline bool add_across_cluster(u8* stages, u64* received,
   const auto own = [&](int quad) { return &sums[quad / (TOKENS / 8)][quad % (TOKENS / 8) * 4]; };
   // A thread has used all that it read from the ring by now, so this need not wait for memory.
   Blocks::sync();
-  if (first_stage() < CLUSTER - 1) {
+  if (blockIdx.x % CLUSTER < CLUSTER - 1) {
     UNROLL for (int quad = 0; quad < QUADS; ++quad) {
-      Blocks::send_to_last(inbox[first_stage()][quad][threadIdx.x], own(quad), received);
+      Blocks::send_to_last(inbox[blockIdx.x % CLUSTER][quad][threadIdx.x], own(quad), received);
     }
     return false;
   }
@@ -1108,7 +1129,20 @@ __device__ inline bool add_across_cluster(u8* stages, u64* received,
   return true;
 }
 
-extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
+// Gives a block its tiles.
+struct Work {
+  Scheduler scheduler;
+  u32 next = blockIdx.x / (CLUSTER * PAIR);
+
+  __device__ Work(const Arguments&) {}
+  __device__ bool find(const Arguments& args, Tile& tile) {
+    const u32 number = next;
+    next += gridDim.x / (CLUSTER * PAIR);
+    return scheduler.find(args, number, tile);
+  }
+};
+
+extern "C" __global__ void __cluster_dims__(CLUSTER * PAIR, 1, 1) __launch_bounds__(384, 1)
 linear_kernel(const __grid_constant__ Arguments args) {
   __shared__ Ring::Control control;
   u8* stages = dynamic_shared();
@@ -1127,11 +1161,11 @@ linear_kernel(const __grid_constant__ Arguments args) {
 
   if (warpgroup() == TEAMS * SPLIT) {
     if (threadIdx.x >= MATH_THREADS + COPY_THREADS) return;
-    Scheduler scheduler;
-    Tile tile;
+    Work work(args);
+    Tile tile = {};
     bool has_waited = !EARLY;
-    for (u32 number = blockIdx.x / CLUSTER;;) {
-      const bool found = scheduler.find(args, number, tile);
+    while (true) {
+      const bool found = work.find(args, tile);
       if (!has_waited) {
         const bool prefetches = found && tile.job == 0 && threadIdx.x == MATH_THREADS;
         if (PREFETCHED_UNITS && prefetches) prefetch_weights<Pass0>(args, tile);
@@ -1139,13 +1173,12 @@ linear_kernel(const __grid_constant__ Arguments args) {
         has_waited = true;
         if (GUESSES) {
           acquire_finished_writes();
-          scheduler = {};
+          work = Work(args);
           continue;
         }
       }
       if (!found) break;
       produce<Pass0>(args, tile, ring);
-      number += gridDim.x / CLUSTER;
     }
     ring.wait_until_freed();
     if (threadIdx.x == MATH_THREADS) {
@@ -1157,17 +1190,20 @@ linear_kernel(const __grid_constant__ Arguments args) {
     wait_for_copies<0>();
   } else {
     wait_for_earlier_kernel();
+    const auto between_stages = [] {};
     while (true) {
+      // Unless it knows that the warp is together, ptxas uses no uniform registers in the main loop.
+      __syncwarp();
       ring.wait_until_filled();
       const Tile tile = control.tiles[ring.stage];
       if (__all_sync(0xFFFFFFFF, tile.rows == 0)) break;
       float sums[SLOTS][TOKENS / 2] = {};
-      const auto store_batch = epilogue(args, tile);
-      consume<Pass0>(args, tile, ring, sums);
+      const auto ending = epilogue(args, tile);
+      consume<Pass0>(args, tile, ring, sums, between_stages);
       if (!add_across_cluster(stages, &control.received, sums)) return;
-      finish(store_batch, tile, stages + STAGES * STAGE_BYTES, sums);
+      finish(ending, tile, stages + STAGES * STAGE_BYTES, sums);
     }
   }
 }
 
-}  // namespace mirgen::linear_043a394d
+}  // namespace mirgen::linear_4c265176

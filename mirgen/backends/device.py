@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from mirgen.plan.kernels import Card
 from mirgen.plan.targets import Target
 
 # The grid, the block and the bytes of dynamic shared memory, as seven words that may be rewritten.
@@ -13,7 +14,7 @@ GRID, SHARED_BYTES = 0, 6
 class Device(Protocol):
     """A `stream` is a handle on a GPU. In the emulator it lists the arrays that may be touched."""
 
-    multiprocessors: int
+    card: Card
 
     @property
     def target(self) -> Target: ...
@@ -36,6 +37,9 @@ class Device(Protocol):
     ) -> tuple[Callable[[Any], None], Geometry]: ...
 
     def map_encoder(self, box_bytes: int) -> Callable[[int, Sequence[int]], bytes]: ...
+
+    def lockers(self) -> int:
+        """The address of the memory through which blocks pass their sums. It starts as zeros."""
 
     def fill(self, address: int, word: int, count: int, stream: Any) -> None: ...
 

@@ -7,9 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from mirgen.backends.cuda.driver import gpu
 from mirgen.backends.emulator.device import Emulator
 from mirgen.errors import CUPY_ADVICE, MirgenError
 from mirgen.ir.types import e4m3
+from mirgen.plan.kernels import Card
 
 ALIGNMENT = 256
 
@@ -29,6 +31,7 @@ def with_variable(name: str, value: str) -> Iterator[None]:
 
 class Device(Protocol):
     name: str
+    card: Card
 
     @property
     def capability(self) -> int: ...
@@ -47,7 +50,7 @@ class Device(Protocol):
 class Host:
     def __init__(self, backend: str, capability: int | None = None) -> None:
         self._backend, self._capability = backend, capability
-        self.name = f"the {backend}"
+        self.name, self.card = f"the {backend}", Emulator.card
 
     @property
     def capability(self) -> int:
@@ -94,6 +97,7 @@ class Gpu:
         self._cupy = cupy
         self.name = f"the GPU ({properties['name'].decode()})"
         self.capability: int = 10 * properties["major"] + properties["minor"]
+        self.card = gpu(cupy.cuda.runtime.getDevice()).card
 
     def upload(self, memory: np.ndarray) -> Any:
         return self._cupy.asarray(memory)

@@ -15,6 +15,8 @@ from mirgen.ir.ops import ELEMENTWISE, REDUCING, REDUCTIONS, SCANS, Op
 MAX_PRODUCTS = 2
 # The neighbouring columns that a thread of an epilogue takes, and the most that it can reduce.
 EPILOGUE_WIDTH, MAX_SPAN = 8, 128
+# A light epilogue is written out for each of a thread's sums.
+_LIGHT_OPERATIONS = 24
 _SHARED_WORK = REDUCING | SCANS | {Op.FIND_GROUP}
 
 
@@ -46,6 +48,27 @@ def jobs_of(launch: RowLaunch) -> list[Job]:
         )
         for product in products
     ]
+
+
+def is_light(job: Job) -> bool:
+    """Whether a thread can work out the results where its sums lie, in many rows of few columns."""
+    store, first = job.stores[0], job.products[0]
+    grouping = first.product.grouping
+    own = {grouping.group, grouping.member, grouping.matrix} if grouping else set()
+    nodes = reachable([store.value], own | {*job.products})
+    by_group = {one.inputs[0] for one in nodes if one.op is Op.GATHER and one.inputs[1] in own}
+    return (
+        len(job.stores) == 1
+        and store.value.shape == first.shape
+        and (store.buffer.dtype.kind, store.buffer.dtype.bits) == ("float", 16)
+        and sum(one.op in ELEMENTWISE for one in nodes) <= _LIGHT_OPERATIONS
+        and not any(one.op in REDUCTIONS for one in nodes)
+        and all(
+            sum(size != 1 for size in one.shape) <= 1 + (one in by_group)
+            for one in nodes
+            if one.op is Op.LOAD
+        )
+    )
 
 
 def row_operands(product: Node) -> list[Node]:

@@ -17,7 +17,11 @@ STRUCT_CODES = {
     "rows": "qqq",
     "layout": "qqqqq",
     "matrices": "Qqq",
+    "lockers": "Qq",
 }
+# Of each locker in templates/device/lockers.cuh. A multiprocessor has two.
+LOCKER_ROOM = 144 * 1024
+LOCKER_BYTES = 128 + LOCKER_ROOM
 NUMBER_CODES = {"f32": "f", "i32": "i", "u32": "I", "i64": "q"}
 ID_TYPES = {"i32": 0, "u32": 1, "i64": 2}
 

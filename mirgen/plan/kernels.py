@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Literal, TypeAlias
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from mirgen.ir.dims import Term
+from mirgen.ir.dims import Term, evaluate
 from mirgen.plan.signature import Array, Signature
 
 # What the host passes for a field, which `mirgen.runtime.parameters` lays out:
@@ -17,6 +18,7 @@ from mirgen.plan.signature import Array, Signature
 #   matrices, map           a buffer as Matrices; as a TensorMap of boxes of `box` rows and bytes
 #   scalar                  a Scalar parameter; `type` is the type that it is passed as
 #   size, constant          the value of a Term; a number
+#   lockers                 the device's Lockers
 Kind: TypeAlias = Literal[
     "pointer",
     "ids",
@@ -29,7 +31,19 @@ Kind: TypeAlias = Literal[
     "scalar",
     "size",
     "constant",
+    "lockers",
 ]
+
+# A field's Term or a limit may name this size, which is the device's. No dim can have its name.
+MULTIPROCESSORS = "#multiprocessors"
+
+
+class Card(NamedTuple):
+    """A model of GPU."""
+
+    multiprocessors: int
+    # The GB/s at which its memory is rated.
+    bandwidth: int
 
 
 @attrs.frozen
@@ -69,11 +83,15 @@ class Kernel:
     limit: Term = 0
     # If not 0, each block takes many tiles, and the grid is cut to this many a multiprocessor.
     blocks_per_sm: int = 0
+    # That grid stays a multiple of this.
+    grid_step: int = 1
     # By compute capability: the one GPU whose instructions it needs, the one that it was tuned
     # for, and those where other kernels take its place.
     needs: int | None = None
     tuned_for: int | None = None
     replaced_on: tuple[int, ...] = ()
+    # If any, it runs only where one of these is the nearest that its step names.
+    cards: tuple[Card, ...] = ()
     # What makes it slower than its author may expect.
     notes: tuple[str, ...] = ()
     # A temporary that it only copies. It is not launched where that can be a view instead.
@@ -85,6 +103,18 @@ class Kernel:
             and self.tuned_for in (None, capability)
             and capability not in self.replaced_on
         )
+
+
+def choose(kernels: Sequence[Kernel], own: Card, sizes: Mapping[str, Any]) -> Kernel:
+    """Among those of one step that run on a GPU."""
+
+    def distance(card: Card) -> float:
+        return sum(abs(math.log(max(a, 1) / b)) for a, b in zip(own, card, strict=True))
+
+    nearest = min((card for one in kernels for card in one.cards), key=distance, default=None)
+    known = {**sizes, MULTIPROCESSORS: own.multiprocessors}
+    usual = (one for one in kernels if not one.cards or nearest in one.cards)
+    return next(one for one in usual if evaluate(one.limit, known) >= 0)
 
 
 @attrs.frozen

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from mirgen.backends.device import Device
 from mirgen.errors import MirgenError
-from mirgen.ir.dims import evaluate
+from mirgen.ir.dims import Term, evaluate
 from mirgen.plan.abi import ID_TYPES, MAP_BYTES, NUMBER_CODES, STRUCT_CODES
-from mirgen.plan.kernels import Field, Kernel
+from mirgen.plan.kernels import MULTIPROCESSORS, Field, Kernel
 from mirgen.runtime.formulas import Formula
 from mirgen.runtime.placement import Bindings
 
@@ -50,7 +50,7 @@ class Parameters:
         for field in kernel.fields[len(maps) :]:
             codes = STRUCT_CODES.get(field.kind) or NUMBER_CODES[field.type]
             starts.append(struct.calcsize(f"{layout}0{codes[0]}"))
-            for code, member in zip(codes, _members(field, bindings), strict=True):
+            for code, member in zip(codes, _members(field, bindings, device), strict=True):
                 if varies := isinstance(member, Slot | Formula):
                     place = struct.calcsize(f"{layout}0{code}") // struct.calcsize(code)
                     varying.append((code, place, member))
@@ -92,21 +92,27 @@ def _map_store(field: Field, bindings: Bindings, device: Device, target: memoryv
             encoded = by_address[address] = encode(address, geometry)
         target[:] = encoded
 
-    box_rows = evaluate(field.box[0], bindings.sizes)
+    box_rows = _size(field.box[0], bindings, device)
     return MapStore(
         write, placement.slot, placement.matrices().map_geometry(box_rows, field.box[1])
     )
 
 
-def _members(field: Field, bindings: Bindings) -> Sequence[Any]:
+def _size(term: Term, bindings: Bindings, device: Device) -> Any:
+    return evaluate(term, {**bindings.sizes, MULTIPROCESSORS: device.card.multiprocessors})
+
+
+def _members(field: Field, bindings: Bindings, device: Device) -> Sequence[Any]:
     source: Any = field.source
     match field.kind:
         case "scalar":
             return [Slot(bindings.scalars[source])]
         case "constant":
             return [source]
+        case "lockers":
+            return [device.lockers(), device.card.multiprocessors]
         case "size":
-            size, limits = evaluate(source, bindings.sizes), _LIMITS.get(field.type)
+            size, limits = _size(source, bindings, device), _LIMITS.get(field.type)
             if limits and not limits[0] <= size < limits[1]:
                 raise MirgenError(f"a size of {size} is passed as {field.type}, but does not fit")
             return [size]

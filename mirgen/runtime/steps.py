@@ -11,7 +11,7 @@ import attrs
 from mirgen.backends.device import GRID, SHARED_BYTES, Device
 from mirgen.errors import MirgenError
 from mirgen.ir.dims import evaluate, least
-from mirgen.plan.kernels import Kernel, Plan
+from mirgen.plan.kernels import Kernel, Plan, choose
 from mirgen.runtime.formulas import Formula
 from mirgen.runtime.parameters import Parameters, Store
 from mirgen.runtime.placement import Bindings
@@ -67,7 +67,7 @@ class StepPlanner:
         cleared += [placements[name] for name in fallback.partial if not placements[name].is_out]
         clears = [(one.slot, one.array.extent[1]) for one in cleared if one.array.size]
         forced = [one for one in kernels if one.schedule == self.forced]
-        kernel = next(iter(forced or (one for one in kernels if evaluate(one.limit, sizes) >= 0)))
+        kernel = forced[0] if forced else choose(kernels, self.device.card, sizes)
         wanted = [(placements[name], size) for name, size in kernel.alignments.items()]
         mapped = [placements[str(field.source)] for field in kernel.fields if field.kind == "map"]
         strides_suit = all(one.strides_align(size) for one, size in wanted) and all(
@@ -93,7 +93,8 @@ class StepPlanner:
         if grid <= 0:
             return None
         if kernel.blocks_per_sm:
-            grid = least(grid, kernel.blocks_per_sm * device.multiprocessors)
+            room = kernel.blocks_per_sm * device.card.multiprocessors
+            grid = least(grid, room - room % kernel.grid_step)
         function = device.function(kernel.source, entry, shared_bytes, self.label)
         parameters = Parameters(kernel, self.bindings, device)
         run, geometry = device.launcher(function, kernel.block, parameters.address)

@@ -16,9 +16,8 @@ from mirgen.compiler.build import Site, plan_with_sites
 from mirgen.compiler.tuning.choices import Choice, spans_of
 from mirgen.compiler.tuning.search import Request
 from mirgen.errors import MirgenError
-from mirgen.ir.dims import evaluate
 from mirgen.ir.requests import Schedule
-from mirgen.plan.kernels import Kernel
+from mirgen.plan.kernels import Kernel, choose
 from mirgen.plan.targets import Target
 from mirgen.tune.candidates import (
     Candidate,
@@ -95,12 +94,9 @@ class Tuner:
             yield search
 
     def default_name(self, site: Site, rows: int) -> str:
-        kernel = next(
-            one
-            for one in self._default.own.plan.kernels
-            if one.step == site.step and one.runs_on(self.target.capability)
-            if evaluate(one.limit, self._sizes[rows]) >= 0
-        )
+        own = [one for one in self._default.own.plan.kernels if one.step == site.step]
+        usable = [one for one in own if one.runs_on(self.target.capability)]
+        kernel = choose(usable, self._inputs.device.card, self._sizes[rows])
         return kernel.schedule or "rows_{}x{}".format(*kernel.block)
 
     def choice(self, search: Search) -> Choice | None:

@@ -93,6 +93,23 @@ __device__ inline void copy_box(void* target, const TensorMap* map, int matrix, 
   }
 }
 
+// Both blocks of a cluster of two call it, and one `sends` the box to both.
+__device__ inline void copy_box_to_pair(void* target, const TensorMap* map, int row, int byte,
+                                        unsigned long long* barrier, bool sends) {
+  if (!sends) return;
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               :: "r"(shared_address(target)), "l"(map), "r"(byte), "r"(row), "r"(0),
+                  "r"(shared_address(barrier)), "h"((unsigned short)3) : "memory");
+}
+
+// Arrives at the barrier's twin in that block of the cluster.
+__device__ inline void barrier_arrive_in(unsigned block, unsigned long long* barrier) {
+  asm volatile("{ .reg .u32 twin; mapa.shared::cluster.u32 twin, %0, %1; "
+               "mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+               :: "r"(shared_address(barrier)), "r"(block) : "memory");
+}
+
 // These two start what copy_bulk and copy_box would read on its way into L2.
 __device__ inline void prefetch_bulk(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
@@ -152,6 +169,54 @@ __device__ inline void exchange_in_cluster(unsigned long long part,
                     "r"(threadIdx.x), "l"(part) : "memory");
   }
   Cluster<BLOCKS>::receive(barrier);
+}
+
+// Stores `value` if `word` is as `expected`, and gives what it was. Later loads and bulk copies see
+// all that was stored before the word became that.
+__device__ inline unsigned long long exchange_if(unsigned long long* word,
+                                                 unsigned long long expected,
+                                                 unsigned long long value) {
+  asm volatile("atom.acquire.gpu.global.cas.b64 %0, [%1], %0, %2; fence.proxy.async.global;"
+               : "+l"(expected) : "l"(word), "l"(value) : "memory");
+  return expected;
+}
+
+// Whoever sees the sum also sees all that this thread saw before.
+__device__ inline void add_and_publish(unsigned long long* word, unsigned long long value) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" :: "l"(word), "l"(value) : "memory");
+}
+
+__device__ inline unsigned long long load_latest(const unsigned long long* word) {
+  unsigned long long value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word));
+  return value;
+}
+
+// Whether a loop may go on waiting for another block. The emulator runs one at a time.
+__device__ inline bool others_are_running() { return true; }
+
+// Stores 16 bytes if they are `wanted`. It takes no branch, since near one on which lanes may
+// differ, ptxas keeps a main loop's addresses out of the uniform registers.
+__device__ inline void store_global(void* target, const unsigned (&words)[4], bool wanted) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; "
+               "@wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }"
+               :: "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
+                  "r"(int(wanted)) : "memory");
+}
+
+// Four 8 x 8 matrices of 16 bits. Lanes 8 m to 8 m + 7 point at the rows of matrix m, or, if it is
+// TRANSPOSED, at where its columns go.
+template <bool TRANSPOSED>
+__device__ inline void store_fragments(void* row, const unsigned (&pairs)[4]) {
+  if constexpr (TRANSPOSED) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
+                    "r"(pairs[3]) : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
+                    "r"(pairs[3]) : "memory");
+  }
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

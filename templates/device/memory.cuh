@@ -117,3 +117,32 @@ template <int N>
 __device__ inline void store_staged(float* row, int index, const float (&values)[N]) {
   store<true>(row + staged_place(index), pack<float>(values));
 }
+
+// A turn of `in_batches`. Only a late one can pass the end of a row.
+struct BatchedStep {
+  int number;
+  bool is_late;
+  __device__ operator int() const { return number; }
+};
+
+// Calls `load` for COUNT steps, and then the functions that those calls gave.
+template <int COUNT, class Load, class... Stores>
+__device__ __forceinline__ void one_batch(BatchedStep step, Load load, Stores... stores) {
+  if constexpr (COUNT > 0) one_batch<COUNT - 1>({step + 1, step.is_late}, load, stores..., load(step));
+  else (stores(), ...);
+}
+
+// A long loop of narrow loads. Its stores wait for the end of a batch, since no load can start
+// before an earlier store.
+template <int STEPS, int BATCH, class Load>
+__device__ __forceinline__ void in_batches(Load load) {
+  constexpr int LATE = (STEPS - 1) / BATCH * BATCH;
+#pragma unroll 1
+  for (int first = 0; first < LATE; first += BATCH) {
+    // If NVRTC knows its range, it works out each address in 64 bits, and not as an offset.
+    int hidden = first;
+    asm("" : "+r"(hidden));
+    one_batch<BATCH>({hidden, false}, load);
+  }
+  one_batch<STEPS - LATE>({LATE, true}, load);
+}

@@ -13,11 +13,14 @@ struct Tile {
   int job;
   // Whether its weights should pass through L2 and not stay, as when no other tile needs them.
   bool streams;
+  // Where blocks divide K: this block's stages, and how many blocks before it send it their sums.
+  int first_stage, end_stage, senders;
 };
 
 // Numbers the groups' tiles of TOKENS rows in group order, and finds them on the device.
 // A whole warp calls `find`, with numbers that never go down.
-template <int TOKENS>
+// With a STEP, a group's tiles share its rows about evenly, in multiples of that.
+template <int TOKENS, int STEP = TOKENS>
 struct GroupWalk {
   static constexpr int PER_LANE = 4;
   int first_group = 0;
@@ -45,8 +48,10 @@ struct GroupWalk {
       }
       UNROLL for (int i = 0; i < PER_LANE; ++i) {
         if (within < tiles[i]) {
-          tile.first_row = own[i].first_row + within * TOKENS;
-          tile.rows = min(own[i].rows - int(within * TOKENS), TOKENS);
+          const u32 steps = (u32(own[i].rows) + STEP - 1) / STEP;
+          const u32 each = STEP == TOKENS ? TOKENS : (steps + tiles[i] - 1) / tiles[i] * STEP;
+          tile.first_row = own[i].first_row + within * each;
+          tile.rows = min(own[i].rows - within * each, each);
           tile.matrix = own[i].matrix;
           tile.group = first + i;
           tile.streams = tiles[i] == 1;

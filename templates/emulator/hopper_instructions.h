@@ -44,6 +44,44 @@ inline void copy_box(void* target, const TensorMap* map, int matrix, int row, in
   start_box_copy(target, map, matrix, row, byte, barrier);
 }
 
+// Blocks run one at a time, so each stands in for its twin, which does the same.
+inline void copy_box_to_pair(void* target, const TensorMap* map, int row, int byte,
+                             unsigned long long* barrier, bool) {
+  if (position.grid_size.x % 2) fail("is in a grid of pairs with an odd number of blocks");
+  start_box_copy(target, map, 0, row, byte, barrier);
+}
+
+inline void barrier_arrive_in(unsigned, unsigned long long* barrier) { arrive(barrier, 0); }
+
+inline unsigned long long exchange_if(unsigned long long* word, unsigned long long expected,
+                                      unsigned long long value) {
+  const unsigned long long old = *word;
+  if (old == expected) *word = value;
+  return old;
+}
+
+inline void add_and_publish(unsigned long long* word, unsigned long long value) { *word += value; }
+
+inline unsigned long long load_latest(const unsigned long long* word) { return *word; }
+
+inline bool others_are_running() { return false; }
+
+inline void store_global(void* target, const unsigned (&words)[4], bool wanted) {
+  if (wanted) *static_cast<uint4*>(target) = make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+template <bool TRANSPOSED>
+void store_fragments(void* row, const unsigned (&pairs)[4]) {
+  const auto rows = warp_exchange("stmatrix", ~0u, row);
+  const int across = lane() / 4, along = lane() % 4 * 2;
+  for (int i = 0; i < 8; ++i) {
+    const int matrix = i / 2, half = i % 2;
+    void* own = rows.values[8 * matrix + (TRANSPOSED ? along + half : across)];
+    static_cast<unsigned short*>(own)[TRANSPOSED ? across : along + half] =
+        pairs[matrix] >> 16 * half;
+  }
+}
+
 template <int BLOCKS>
 struct Cluster {
   static void share_barriers() {}
@@ -67,6 +105,10 @@ void exchange_in_cluster(unsigned long long part, unsigned long long (&parts)[BL
   void wgmma_##type(float (&sums)[COUNT], const unsigned (&a)[4], unsigned long long b) {  \
     static_assert(COUNT % 4 == 0 && COUNT <= 128, "N is a multiple of 8, up to 256");      \
     start_wgmma(Element::type, sums, 2 * COUNT, a, b);                                     \
+  }                                                                                        \
+  template <int COUNT>                                                                     \
+  void wgmma_##type(float (&sums)[COUNT], unsigned long long a, unsigned long long b) {    \
+    start_wgmma(Element::type, sums, 2 * COUNT, nullptr, b, true, a);                      \
   }
 MIRGEN_WGMMA(bf16)
 MIRGEN_WGMMA(f16)
@@ -103,11 +145,7 @@ inline void prefetch_map(const TensorMap*) {}
 template <int BLOCKS> using MirgenCluster = Cluster<BLOCKS>;
 
 inline void store_matrices(void* row, const unsigned (&pairs)[4]) {
-  const auto rows = warp_exchange("stmatrix", ~0u, row);
-  const int lane = mirgen_emulator::lane();
-  for (int m = 0; m < 4; ++m) {
-    static_cast<unsigned*>(rows.values[8 * m + lane / 4])[lane % 4] = pairs[m];
-  }
+  store_fragments<false>(row, pairs);
 }
 
 template <int REGISTERS, bool MORE> void set_registers() {

@@ -43,7 +43,7 @@ def force(backend, monkeypatch):
         def only(problem, launch):
             tiling = HopperTiling.fit(problem, shape)
             assert tiling.cluster > 1
-            assert tiling.suits_cluster(problem)
+            assert tiling.can_share_tiles(problem)
             return [Rule(tiling, 0, "forced"), choose_products(problem, launch)[-1]]
 
         monkeypatch.setattr(product_kernel, "choose_products", only)

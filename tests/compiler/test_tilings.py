@@ -28,10 +28,12 @@ from mirgen.backends.cuda.driver import gpu
 from mirgen.compiler.products import kernel as product_kernel
 from mirgen.compiler.products.choosing import choose_products
 from mirgen.compiler.products.family import Rule
+from mirgen.compiler.products.hopper.costs import CARDS
 from mirgen.compiler.products.hopper.tiling import HopperTiling
 from mirgen.compiler.products.hopper.trials import WHOLE_TILES
 from mirgen.compiler.products.problem import Pass, Problem
 from mirgen.ir.dims import evaluate
+from mirgen.plan.kernels import choose
 from mirgen.specs.products import grouped_matmul, linear
 
 # Bits, block, and whether packed.
@@ -67,7 +69,7 @@ def test_default_tilings_fit_and_serve_every_row_count(columns, length, groups):
         assert len({one.name for one in tilings}) == len(tilings), problem
         for one in tilings:
             assert one.stages >= 2, (problem, one)
-            assert one.suits_cluster(problem), (problem, one)
+            assert one.can_share_tiles(problem), (problem, one)
             # A block of Hopper's also has its barriers, and the driver's 1 KiB.
             most = 228 // one.blocks_per_sm - 2 if one.capability == 90 else 99
             assert one.shared_bytes(problem) <= most * 1024, (problem, one)
@@ -80,14 +82,14 @@ def test_default_tilings_fit_and_serve_every_row_count(columns, length, groups):
             )
             assert 64 * one.depth * one.crew(problem) % problem.span == 0, one
             assert one.teams % one.crew(problem) == 0, one
-        for target, rows in itertools.product((80, 90), (0, 1, 300, 2**31 - 1)):
+        for target, card, rows in itertools.product((80, 90), CARDS, (0, 1, 300, 2**31 - 1)):
             sizes = {"rows": rows, "groups": 8, "n": 4096}
-            usable = (
+            usable = [
                 rule
                 for rule in rules
                 if rule.tiling.capability in (None, target) and target not in rule.replaced_on
-            )
-            tiling = next(rule.tiling for rule in usable if evaluate(rule.limit, sizes) >= 0)
+            ]
+            tiling = choose(usable, card, sizes).tiling
             assert (tiling.aligned, tiling.capability or 80) == (True, target), (problem, rows)
 
 

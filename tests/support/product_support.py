@@ -9,13 +9,14 @@ from support import bf16, f16, f32, normal
 import mirgen as mg
 from mirgen.backends.cuda.driver import gpu
 from mirgen.backends.emulator.device import Emulator
-from mirgen.ir.dims import evaluate
+from mirgen.plan.kernels import Card, choose
 
 everywhere = pytest.mark.backends("reference", "emulator", "emulator900", "cupy")
 on_gpu = pytest.mark.backends("cupy")
 
 # Neither is whole tiles. Tests share them, since each size is another kernel to compile.
 N, K = 203, 352
+H200 = Card(132, 4800)
 FORMATS = {"nvfp4": mg.nvfp4, "mxfp4": mg.mxfp4, "mxfp8": mg.mxfp8}
 
 
@@ -105,9 +106,9 @@ def plan_of(operator, *args, **kwargs):
     return operator._launcher.variant_for(tuple(given.arguments.values())).plan
 
 
-def chosen(plan, capability, step=0, **sizes):
+def chosen(plan, capability, step=0, card=H200, **sizes):
     kernels = [one for one in plan.kernels if one.step == step and one.runs_on(capability)]
-    return next(one for one in kernels if evaluate(one.limit, sizes) >= 0)
+    return choose(kernels, card, sizes)
 
 
 def schedules_of(backend, operator, *args, sample=None, **kwargs):

@@ -23,6 +23,8 @@ from mirgen.backends.cuda.libcuda import api as api
 from mirgen.backends.cuda.tensor_maps import map_encoder
 from mirgen.backends.device import Geometry
 from mirgen.errors import MirgenError
+from mirgen.plan.abi import LOCKER_BYTES
+from mirgen.plan.kernels import Card
 from mirgen.plan.targets import target_of
 
 if TYPE_CHECKING:
@@ -60,9 +62,12 @@ class Gpu:
         self.target = target_of(
             *(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         )
-        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        # In GB/s, from kHz and bits. Each cycle has two transfers.
+        clock, width = map(self._attribute, ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"))
+        self.card = Card(self._attribute("MULTIPROCESSOR_COUNT"), 2 * clock * width // 8_000_000)
         # Retained on first use: a context takes memory, and asking for the target needs none.
         self._context = -1
+        self._lockers = 0
         self._modules: dict[tuple[str, tuple[str, ...]], c_void_p] = {}
         self._lock = threading.Lock()
         # Before CUDA 12.3, a graph cannot capture such a launch.
@@ -156,6 +161,21 @@ class Gpu:
 
     def map_encoder(self, box_bytes: int) -> Callable[[int, Sequence[int]], bytes]:
         return map_encoder(self._api, box_bytes)
+
+    def lockers(self) -> int:
+        with self._lock, self.current(), self._outside_capture():
+            if not self._lockers:
+                cuda, size = self._api, 2 * self.card.multiprocessors * LOCKER_BYTES
+                address = fetch(c_void_p, cuda.cuMemAlloc_v2, c_size_t(size))
+                # The default stream would wait for one that is being captured.
+                stream = c_void_p(
+                    fetch(c_void_p, cuda.cuStreamCreate, Constant.STREAM_NON_BLOCKING)
+                )
+                check(cuda.cuMemsetD8Async(c_void_p(address), 0, c_size_t(size), stream))
+                check(cuda.cuStreamSynchronize(stream))
+                check(cuda.cuStreamDestroy_v2(stream))
+                self._lockers = address
+        return self._lockers
 
     def _is_capturing(self, stream: int) -> bool:
         status = c_int()

@@ -9,7 +9,8 @@ from typing import Any
 
 from mirgen.backends.device import GRID, SHARED_BYTES, Geometry
 from mirgen.errors import MirgenError
-from mirgen.plan.abi import MAP_BYTES
+from mirgen.plan.abi import LOCKER_BYTES, MAP_BYTES
+from mirgen.plan.kernels import Card
 from mirgen.plan.targets import Target
 
 
@@ -24,7 +25,7 @@ class Emulator:
     # `mirgen check` and tests set this, to run the kernels and conversions of later targets.
     arch = 800
     # Few, so that a block that takes many tiles does so in a small product too.
-    multiprocessors = 3
+    card = Card(multiprocessors=3, bandwidth=4800)
 
     @property
     def target(self) -> Target:
@@ -52,7 +53,8 @@ class Emulator:
         geometry = [1, 1, 1, *block, 1, 0]
 
         def run(arrays: Any) -> None:
-            grid = (geometry[GRID], 1, 1)
+            grid, lockers = (geometry[GRID], 1, 1), self.lockers()
+            arrays = [*arrays, (lockers, lockers + len(_lockers(self.card.multiprocessors)), True)]
             function.launch(grid, (*block, 1), geometry[SHARED_BYTES], parameters, arrays)
 
         return run, geometry
@@ -62,6 +64,9 @@ class Emulator:
             MAP_BYTES, b"\0"
         )
 
+    def lockers(self) -> int:
+        return ctypes.addressof(_lockers(self.card.multiprocessors))
+
     def fill(self, address: int, word: int, count: int, stream: Any) -> None:
         ctypes.memmove(address, struct.pack("I", word) * count, 4 * count)
 
@@ -70,6 +75,11 @@ class Emulator:
 
     def copy(self, target: int, source: int, size: int, stream: Any) -> None:
         ctypes.memmove(target, source, size)
+
+
+@cache
+def _lockers(multiprocessors: int) -> Any:
+    return ctypes.create_string_buffer(2 * multiprocessors * LOCKER_BYTES)
 
 
 @cache

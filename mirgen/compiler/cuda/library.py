@@ -24,6 +24,7 @@ _FILES = (
     "composed_weights",
     "byte_weights",
     "tiles",
+    "lockers",
 )
 
 _EMULATED = "#else\nusing namespace mirgen_emulator::instructions;\n#endif"

@@ -242,14 +242,27 @@ class Emitter:
         yield from (
             indent + self._declare(one, variable.size) for one, _ in inner if one in self._kept
         )
-        unroll = "UNROLL " if variable.unrolled else ""
+        if variable.is_batched:
+            counts = f"{variable.size}, {variable.batch}"
+            yield f"{indent}in_batches<{counts}>([&](BatchedStep {name}) {{"
+            yield from self._print(inner, indent + "  ")
+            yield from (f"{indent}  {line}" for line in self._batched_body(routine))
+            yield f"{indent}}});"
+            return
         if variable.batch and not variable.unrolled:
             yield f"{indent}#pragma unroll {variable.batch}"
+        unroll = "UNROLL " if variable.unrolled else ""
         end = self._code(variable.bound) or variable.size
         yield f"{indent}{unroll}for (int {name} = 0; {name} < {end}; ++{name}) {{"
         yield from self._print(inner, indent + "  ")
         yield from (f"{indent}  {self._code(code)}" for code in routine.body)
         yield f"{indent}}}"
+
+    def _batched_body(self, routine: Routine) -> list[str]:
+        lines = [self._code(code) for code in routine.body]
+        if not routine.defers:
+            return [*lines, "return [] {};"]
+        return ["return [=, &args] {", *(f"  {line}" for line in lines), "};"]
 
     def _declare(self, local: Local, turns: int = 0) -> str:
         extents = "".join(f"[{extent}]" for extent in (turns, local.width) if extent > 1)

@@ -75,6 +75,8 @@ class Routine:
     needs: tuple[Local, ...] = ()
     # Whether the whole block meets at a barrier in it.
     waits: bool = False
+    # Whether `body` only stores, and so may wait until later turns have loaded.
+    defers: bool = False
 
 
 @attrs.define(eq=False, repr=False)
@@ -99,6 +101,8 @@ class Local:
     bound: str = ""
     # For a loop that is not unrolled: how many turns to write out together. 0 lets NVRTC choose.
     batch: int = 0
+    # Whether `in_batches` runs that loop, and so the variable is a BatchedStep.
+    is_batched: bool = False
     # For a row number from ids: -1 says that the id was out of range.
     checked: bool = False
     # For a load: the registers that it fills.

@@ -25,7 +25,23 @@ def store_statement(lowering: Lowering, store: Store, position: Position, width:
     buffer, addresses = store.buffer, lowering.addresses
     lowering.hints.suggest(store.value, f"{buffer.name}_values")
     value = lowering.fragment(store.value, position, width)
-    coordinates = position.coordinates(store.value.shape)
+    coordinates, conditions, held = destination(lowering, store, position)
+    target = Position.of(coordinates, buffer.shape)
+    if buffer.layout.is_tiled:
+        matrix, row = addresses.tiles(buffer, coordinates)
+        code = f"store_tiled<{int(buffer.shape[-1])}>({matrix}, {row}, {coordinates[-1]}, {value});"
+    else:
+        value = lowering.packed(value, buffer.dtype)
+        pointer = addresses.pointer(buffer, target, width)
+        code = f"store<ALIGNED>({pointer}, {value});"
+    return Statement(conditions, code, [*held, value], target)
+
+
+def destination(
+    lowering: Lowering, store: Store, position: Position
+) -> tuple[list[Coordinate], list[object], list[Local]]:
+    """The coordinates in the buffer, the conditions for storing there, and what those read."""
+    buffer, coordinates = store.buffer, [*position.coordinates(store.value.shape)]
     conditions: list[object] = []
     held = []
     if store.mask is not None:
@@ -39,15 +55,7 @@ def store_statement(lowering: Lowering, store: Store, position: Position, width:
         held.append(lowering.checked_id(store.at, place, Extent(product(leading))))
         conditions.append(f"{held[-1]} >= 0")
         coordinates = [*_unravel(lowering, held[-1], leading), *coordinates[rank:]]
-    target = Position.of(coordinates, buffer.shape)
-    if buffer.layout.is_tiled:
-        matrix, row = addresses.tiles(buffer, coordinates)
-        code = f"store_tiled<{int(buffer.shape[-1])}>({matrix}, {row}, {coordinates[-1]}, {value});"
-    else:
-        value = lowering.packed(value, buffer.dtype)
-        pointer = addresses.pointer(buffer, target, width)
-        code = f"store<ALIGNED>({pointer}, {value});"
-    return Statement(conditions, code, [*held, value], target)
+    return coordinates, conditions, held
 
 
 def _unravel(lowering: Lowering, flat: Local, shape: Shape) -> list[Coordinate]:

@@ -9,14 +9,15 @@ import attrs
 
 from mirgen.compiler.cuda.fields import Fields
 from mirgen.compiler.cuda.library import helper_names
-from mirgen.compiler.cuda.text import Namer
+from mirgen.compiler.cuda.text import Namer, stored_type
+from mirgen.compiler.fusion import EPILOGUE_WIDTH
 from mirgen.compiler.lowering.addressing import Addresses
 from mirgen.compiler.lowering.emit import Emitter
 from mirgen.compiler.lowering.fragments import Lowering
 from mirgen.compiler.lowering.index import Index
 from mirgen.compiler.lowering.locals import ELEMENT_NUMBER, UNIFORM, Formula, Local, Locals, Routine
 from mirgen.compiler.lowering.positions import Coordinate, Position
-from mirgen.compiler.lowering.stores import store_statement
+from mirgen.compiler.lowering.stores import destination, store_statement
 from mirgen.compiler.rows.exchanges import guarded
 from mirgen.compiler.rows.kernel import RESERVED
 from mirgen.ir.dims import Size
@@ -24,20 +25,12 @@ from mirgen.ir.graph import Buffer, Grouping, Node, Store, reachable
 from mirgen.ir.ops import REDUCTIONS, Op
 from mirgen.ir.types import f32
 
-# The names that templates/matmul/base.cu.j2 gives these functions.
-_GIVEN = frozenset(
-    [
-        "tile",
-        "row",
-        "group",
-        "batch",
-        "products",
-        "tokens",
-        "first_row",
-        "chunks",
-        "first_chunk",
-    ]
-)
+# The names that the templates give these functions.
+_GIVEN_NAMES = """
+    tile row column group batch products tokens first_row chunks first_chunk sums held result place
+    columns Result
+"""
+_GIVEN = frozenset(_GIVEN_NAMES.split())
 
 
 @attrs.frozen
@@ -45,6 +38,15 @@ class Epilogue:
     # The loads that are the same all over a tile.
     for_tile: list[str]
     for_batch: list[str]
+
+
+@attrs.frozen
+class HeldEpilogue:
+    type: str
+    for_tile: list[str]
+    # The bodies of the functions that give one result, and the address of a row of them.
+    for_value: list[str]
+    place: list[str]
 
 
 class Callbacks:
@@ -100,16 +102,7 @@ class Callbacks:
         row = _coordinate(own_row, first.shape[0])
         column = _coordinate(chunk, first.shape[1], width)
         element = ELEMENT_NUMBER if width > 1 else 0
-        known = {
-            node: Formula(
-                f"products[{item}][{number}][{element}]" + f" * {gain}.0f" * (gain > 1), gain == 1
-            )
-            for number, (node, gain) in enumerate(gains.items())
-        }
-        if (grouping := first.product.grouping) is not None:
-            known[grouping.group] = Formula("i64(tile.group)")
-            known[grouping.matrix] = Formula("i64(tile.matrix)")
-            known[grouping.member] = Formula("true")
+        known = _known(gains, f"products[{item}][{{}}][{element}]")
         # A tile holds only rows that are in its group.
         stores = [attrs.evolve(store, mask=None) for store in stores]
         own_position = Position.of([row, column], first.shape)
@@ -142,6 +135,37 @@ class Callbacks:
         early = emitter.ahead((one for one in loads if one in varying), comment)
         return Epilogue(for_tile, emitter.lines([*early, fetch, result]))
 
+    def held_epilogue(self, store: Store, gains: Mapping[Node, int]) -> HeldEpilogue:
+        lowering, value = self._start(), store.value
+        locals, known = lowering.locals, _known(gains, "products[{}]")
+        given = locals.new("row", "i64"), locals.new("column", "int")
+        position = Position.of([*map(_coordinate, given, value.shape)], value.shape)
+        # Packing two results rounds them.
+        is_rounded = value.op is Op.CAST and value.inputs[0].dtype.kind == "float"
+        root = value.inputs[0] if is_rounded else value
+        result = locals.routine(Routine(body=(f"return {lowering.fragment(root, position, 1)};",)))
+        _lower(lowering, [root], known)
+        sums = [known[node] for node in gains]
+        emitter = _emitter(locals, [result])
+        varying = emitter.dependents(
+            [*given, *(one for one in locals.all if one.definition in sums)]
+        )
+        fixed = [one for one in emitter.order if one.words and one not in varying]
+        for_tile = emitter.lines(emitter.ahead(fixed, ""))
+        type = stored_type(store.buffer.dtype)
+        return HeldEpilogue(type, for_tile, emitter.lines([result]), self._place(store, gains))
+
+    def _place(self, store: Store, gains: Mapping[Node, int]) -> list[str]:
+        lowering, shape = self._start(), store.value.shape
+        start = Position.of(
+            [_coordinate(lowering.locals.new("row", "i64"), shape[0]), Index()], shape
+        )
+        coordinates, conditions, _ = destination(lowering, attrs.evolve(store, mask=None), start)
+        target = Position.of(coordinates, store.buffer.shape)
+        code = lowering.addresses.pointer(store.buffer, target, EPILOGUE_WIDTH)
+        code = f"{conditions[0]} ? {code} : nullptr" if conditions else code
+        return _returning(lowering, [store.at] if store.at else [], code, _known(gains, ""))
+
     def _start(self) -> Lowering:
         locals = Locals()
         addresses = Addresses(locals, self._fields, self._written)
@@ -160,8 +184,26 @@ def _reduce(
     local.definition, local.named = Formula(code), True
 
 
-def _returning(lowering: Lowering, roots: Sequence[Node], code: str) -> list[str]:
-    _lower(lowering, roots, {})
+def _known(gains: Mapping[Node, int], sums: str) -> dict[Node, Formula]:
+    """What a tile has at hand. `sums` is the code of a product, with a gap for its number."""
+    known = {
+        node: Formula(sums.format(number) + f" * {gain}.0f" * (gain > 1), gain == 1)
+        for number, (node, gain) in enumerate(gains.items())
+    }
+    if (grouping := next(iter(gains)).product.grouping) is not None:
+        known[grouping.group] = Formula("i64(tile.group)")
+        known[grouping.matrix] = Formula("i64(tile.matrix)")
+        known[grouping.member] = Formula("true")
+    return known
+
+
+def _returning(
+    lowering: Lowering,
+    roots: Sequence[Node],
+    code: str,
+    known: Mapping[Node, Formula] | None = None,
+) -> list[str]:
+    _lower(lowering, roots, known or {})
     result = lowering.locals.routine(Routine(body=(f"return {code};",)))
     return _emitter(lowering.locals, [result]).lines([result])
 

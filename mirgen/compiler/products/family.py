@@ -9,6 +9,7 @@ import attrs
 from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.products.tiling import Shape, Tiling
 from mirgen.ir.dims import Term, join
+from mirgen.plan.kernels import Card
 
 
 @attrs.frozen
@@ -20,6 +21,8 @@ class Rule:
     reason: str
     # The compute capabilities for which another family has rules.
     replaced_on: tuple[int, ...] = ()
+    # If any, those for which it is meant.
+    cards: tuple[Card, ...] = ()
 
 
 @attrs.frozen(kw_only=True)

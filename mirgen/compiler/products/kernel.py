@@ -12,7 +12,8 @@ from mirgen.compiler.cuda.code_size import require_compilable
 from mirgen.compiler.cuda.fields import Fields, pointer_type
 from mirgen.compiler.cuda.library import helper_names
 from mirgen.compiler.cuda.rendering import entry_of, render_cuda
-from mirgen.compiler.fusion import Job, jobs_of, products_in, reduced_spans, same_rows
+from mirgen.compiler.fusion import Job, is_light, jobs_of, products_in, reduced_spans, same_rows
+from mirgen.compiler.products.callbacks import Epilogue, HeldEpilogue
 from mirgen.compiler.products.choosing import choose_products
 from mirgen.compiler.products.decoders import (
     block_sizes,
@@ -52,6 +53,7 @@ def problem_of(launch: RowLaunch) -> Problem:
         products=len(jobs[0].products),
         passes=tuple(describe(products) for job in jobs for products in _passes(job)),
         spans=reduced_spans(launch),
+        is_light=all(map(is_light, jobs)) and len({one.buffer.dtype for one in launch.stores}) == 1,
     )
 
 
@@ -97,6 +99,7 @@ def _write(
                 reason=rule.reason + cores_note(jobs[0].products[0]),
                 needs=rule.tiling.capability,
                 replaced_on=rule.replaced_on,
+                cards=rule.cards,
             )
         )
     return kernels
@@ -150,7 +153,7 @@ class _Writer:
         self._program, self._launch, self._jobs = program, launch, jobs
         self._problem, self._tiling = problem, tiling
         spanning = program.declaration.spanning_dims(program.settings)
-        self._fields = Fields("args.", spanning, RESERVED | helper_names())
+        self._fields = Fields("args.", spanning, RESERVED | helper_names() | {"lockers"})
         written = frozenset(store.buffer for store in launch.stores)
         self._callbacks = SharedCallbacks(self._fields, written, program.names, lowered)
 
@@ -168,10 +171,12 @@ class _Writer:
             "first_tile": first_tile,
             "columns": fields.size(problem.columns),
         }
+        if tiling.parts > 1:
+            fields.add(Field("lockers", 0), "Lockers", "lockers", exact=True)
         declared = fields.declared(buffer.name for buffer in program.buffers)
         # Tensor maps lead, for their alignment.
         declared.sort(key=lambda item: item[0].kind != "map")
-        grid = self._blocks()
+        grid, widths = self._blocks(), tiling.widths(problem)
         source = render_cuda(
             tiling.template,
             declaration,
@@ -188,6 +193,8 @@ class _Writer:
             passes=len(problem.passes),
             width=tiling.width(problem),
             transposed=tiling.is_transposed(problem),
+            # The tiles of a large group share its rows evenly, in whole widths.
+            group_step=widths[1] - widths[0] if len(widths) > 1 and tiling.tokens > 96 else 0,
             batch=tiling.batch(problem),
             items=tiling.items(problem),
             copy_threads=tiling.copy_threads(problem),
@@ -213,6 +220,7 @@ class _Writer:
             ),
             schedule=tiling.name,
             blocks_per_sm=tiling.blocks_per_sm if tiling.is_persistent else 0,
+            grid_step=tiling.pair,
         )
 
     def _tile_rows(self) -> str:
@@ -225,20 +233,24 @@ class _Writer:
     def _blocks(self) -> Term:
         """For the most tiles that there can be: each group may end in a tile that is not full."""
         problem, tiling = self._problem, self._tiling
-        down = ceil_divide(problem.rows, tiling.tokens)
+        down = ceil_divide(problem.rows, tiling.fewest_rows(problem))
         if problem.groups is not None:
             ragged = join("+", problem.rows, join("*", problem.groups, tiling.tokens - 1))
             down = join("min", problem.rows, join("//", ragged, tiling.tokens))
-        across = ceil_divide(problem.columns, PANEL * tiling.teams * tiling.depth)
-        return join("*", down, join("*", across, problem.jobs * tiling.cluster))
+        blocks_a_tile = tiling.cluster * tiling.pair * tiling.parts
+        return join("*", down, join("*", tiling.across(problem), blocks_a_tile))
 
     def _job(self, number: int, job: Job) -> dict[str, Any]:
         suffix = str(number) if len(self._jobs) > 1 else ""
         passes = list(_passes(job))
         gains = {one: gain(one) for one in job.products}
         width, items = self._tiling.width(self._problem), self._tiling.items(self._problem)
-        epilogue = self._callbacks.epilogue(job.stores, gains, width, items)
-        require_compilable([*epilogue.for_tile, *epilogue.for_batch], self._launch.declaration)
+        epilogue: Epilogue | HeldEpilogue
+        if self._tiling.holds:
+            epilogue = self._callbacks.held_epilogue(job.stores[0], gains)
+        else:
+            epilogue = self._callbacks.epilogue(job.stores, gains, width, items)
+            require_compilable([*epilogue.for_tile, *epilogue.for_batch], self._launch.declaration)
         return {
             "number": number,
             "name": f"epilogue{suffix}",
@@ -264,7 +276,7 @@ class _Writer:
             "name": name,
             "comment": f"Rows of {(x.inputs[0] if own.gathers else x).buffer.name} times {names}",
             "unit": unit_type(first, self._tiling.pitch(own), self._tiling.uses_wgmma),
-            "byte_operand": (byte_type(first), own.decodes),
+            "operand": (byte_type(first) if own.x_bits == 8 else first.activation, own.decodes),
             "stored_scales": own.has_stored_scales,
             "streams": first.product.format is not None and not stages_scales(first),
             "block_rows": block_rows,

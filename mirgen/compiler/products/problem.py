@@ -76,6 +76,8 @@ class Problem:
     passes: tuple[Pass, ...]
     # The runs of neighbouring columns that the epilogue reduces to one value.
     spans: frozenset[int] = frozenset()
+    # Whether each job's epilogue is a short formula for one 16-bit result.
+    is_light: bool = False
 
     @property
     def span(self) -> int:

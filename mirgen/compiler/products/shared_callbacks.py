@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from mirgen.compiler.cuda.fields import Fields
-from mirgen.compiler.products.callbacks import Callbacks, Epilogue
+from mirgen.compiler.products.callbacks import Callbacks, Epilogue, HeldEpilogue
 from mirgen.ir.graph import Buffer, Grouping, Node, Store
 
 _Code = TypeVar("_Code")
@@ -39,6 +39,10 @@ class SharedCallbacks(Callbacks):
     ) -> Epilogue:
         key = (tuple(stores), tuple(gains.items()), width, items)
         return self._once(key, lambda own: Callbacks.epilogue(own, stores, gains, width, items))
+
+    def held_epilogue(self, store: Store, gains: Mapping[Node, int]) -> HeldEpilogue:
+        key = (store, tuple(gains.items()))
+        return self._once(key, lambda own: Callbacks.held_epilogue(own, store, gains))
 
     def _once(self, key: Hashable, lower: Callable[[Callbacks], _Code]) -> _Code:
         if key not in self._lowered:

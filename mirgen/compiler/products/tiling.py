@@ -11,6 +11,7 @@ import attrs
 from mirgen.compiler.products.problem import Pass, Problem
 from mirgen.ir.dims import Term, ceil_divide, join
 from mirgen.ir.packing import PANEL
+from mirgen.plan.kernels import MULTIPROCESSORS
 
 WARPGROUP = 128
 MAX_STAGES = 8
@@ -31,6 +32,12 @@ class Shape:
     blocks: int = 1
     # The blocks that share a tile of a dense product, and take turns along K.
     cluster: int = 1
+    # The most parts into which a dense tile is cut along K, to even out the last wave.
+    parts: int = 1
+
+    @property
+    def is_shared(self) -> bool:
+        return self.cluster * self.parts > 1
 
 
 @attrs.frozen(kw_only=True)
@@ -51,16 +58,20 @@ class Tiling(ABC):
     stages: int
     blocks_per_sm: int
     cluster: int
+    parts: int
     uses_wgmma: bool = False
+    # The blocks that share their copies of x.
+    pair: int = 1
+    # Whether a team keeps its results in shared memory, and stores them during its next tile.
+    holds: bool = False
     aligned: bool = True
 
     @classmethod
     def fit(cls, problem: Problem, shape: Shape) -> Self:
-        """The tiling with as many stages as fit. Stages shrink until there are three."""
         depth = max(1, shape.slots // problem.products)
         if PANEL * depth < problem.span and shape.teams != 2:
             shape = attrs.evolve(shape, teams=2, split=1, blocks=1)
-        tiling = cls(
+        return cls(
             tokens=shape.tokens,
             teams=shape.teams,
             depth=depth,
@@ -69,7 +80,12 @@ class Tiling(ABC):
             stages=MAX_STAGES,
             blocks_per_sm=shape.blocks,
             cluster=shape.cluster,
-        )
+            parts=shape.parts,
+        ).shrunk(problem)
+
+    def shrunk(self, problem: Problem) -> Self:
+        """With as many stages as fit. Stages shrink until there are three."""
+        tiling = self
         while tiling.shared_bytes(problem) > tiling.shared_budget:
             if tiling.stages > 3 or tiling.units * tiling.split == 1:
                 tiling = attrs.evolve(tiling, stages=tiling.stages - 1)
@@ -124,15 +140,41 @@ class Tiling(ABC):
         """The neighbouring columns that a thread of the epilogue takes at once."""
         return problem.width
 
-    def suits_cluster(self, problem: Problem) -> bool:
-        return self.cluster == 1
+    def widths(self, problem: Problem) -> tuple[int, ...]:
+        """The token counts that have a main loop of their own, so that fewer rows cost less."""
+        return (self.tokens,)
+
+    def can_share_tiles(self, problem: Problem) -> bool:
+        """Whether the problem allows its `cluster` and `parts`."""
+        return self.cluster == self.parts == 1
 
     @property
     def name(self) -> str:
         split = f"_split{self.split}" if self.split > 1 else ""
         thin = "_thin" if self.blocks_per_sm > 2 else ""
-        cluster = f"_cluster{self.cluster}" if self.cluster > 1 else ""
-        return f"{self.kind}_{PANEL * self.teams * self.depth}x{self.tokens}{split}{thin}{cluster}"
+        shared = "".join(
+            f"_{word}{count}"
+            for word, count in (("cluster", self.cluster), ("parts", self.parts))
+            if count > 1
+        )
+        return f"{self.kind}_{self.columns}x{self.tokens}{split}{thin}{shared}"
+
+    @property
+    def columns(self) -> int:
+        return PANEL * self.teams * self.depth
+
+    def across(self, problem: Problem) -> Term:
+        """The tiles, or pairs of them, that share their rows."""
+        return join("*", ceil_divide(problem.columns, self.columns * self.pair), problem.jobs)
+
+    def fewest_rows(self, problem: Problem) -> int:
+        """Of a dense tile that is made shorter than it could be, to fill the last wave."""
+        across = self.across(problem)
+        fills = self.is_persistent and self.parts == 1 and isinstance(across, int) and across > 0
+        return self.widths(problem)[0] if fills else self.tokens
+
+    def stage_count(self, problem: Problem) -> int:
+        return max(math.ceil(problem.passes[0].unit_count / (self.split * self.units)), 1)
 
     def sum_panels(self, problem: Problem) -> int:
         """The panels of sums that a block holds."""
@@ -142,9 +184,15 @@ class Tiling(ABC):
         """Dense tiles share the rows evenly, since TMA takes ten cycles for each past the last."""
         if problem.groups is not None:
             return self.tokens
-        tiles = ceil_divide(problem.rows, self.tokens)
-        at_least_one = join("-", join("+", tiles, 1), join("min", tiles, 1))
-        return join("//", join("+", problem.rows, join("-", at_least_one, 1)), at_least_one)
+        before_last = join("-", problem.rows, join("min", problem.rows, 1))
+        down = join("+", join("//", before_last, self.tokens), 1)
+        if (fewest := self.fewest_rows(problem)) < self.tokens:
+            across = self.across(problem)
+            blocks = join("//", join("*", MULTIPROCESSORS, self.blocks_per_sm), self.pair)
+            waves = join("+", join("//", join("-", join("*", down, across), 1), blocks), 1)
+            filling = join("//", join("*", waves, blocks), across)
+            down = join("min", filling, join("+", join("//", before_last, fewest), 1))
+        return join("+", join("//", before_last, down), 1)
 
     def batch(self, problem: Problem) -> int:
         """The tokens that the epilogue passes through shared memory at a time."""

@@ -27,8 +27,8 @@ _LOOPING_THREADS, _LOOPING_VECTOR = 4096, 4
 _LONG_ROW = 256
 # Loads of at most so many values each take a register, of which a thread would best fill so many.
 _NARROW, _NARROW_VALUES = 2, 28
-# The largest cluster that every Hopper GPU can run, and the best size for a block of it.
-_MAX_CLUSTER, _CLUSTER_THREADS = 8, 256
+# The largest cluster that every Hopper GPU can run, and the best sizes for a block of it.
+_MAX_CLUSTER, _CLUSTER_THREADS, _REREADING_THREADS = 8, 256, 512
 # Past this, a row's one block would be alone on its multiprocessor, and wait for its own loads.
 _CLUSTER_FROM = 16_384
 _THREAD_COUNTS = (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP))
@@ -177,20 +177,27 @@ def cluster_rows(launch: RowLaunch, single: RowSchedule) -> RowSchedule | None:
         range(_BLOCK_THREADS, MAX_THREADS + 1, WARP),
         key=lambda threads: _cost(length // width, share / width, threads, blocks),
     )
-    # So many registers for so few bytes cost more than reading the row again from L2.
-    rereads = width <= _NARROW and length > blocks * MAX_THREADS * share
-    schedule = _dealt(
-        launch, length, single.vector, width, _CLUSTER_THREADS if rereads else threads, blocks
-    )
+    # So many registers for so few bytes cost more than reading the row again from L2. A block
+    # that holds several arrays' values is the sooner alone on its multiprocessor.
+    most = MAX_THREADS if share >= _NARROW_VALUES * width else _REREADING_THREADS
+    rereads = width <= _NARROW and length > blocks * most * share
+    threads = _REREADING_THREADS if rereads else threads
+    schedule = _dealt(launch, length, single.vector, width, threads, blocks, not rereads)
     reason = f"{schedule.reason}; a cluster of {blocks} blocks shares a row and its reductions"
     return attrs.evolve(schedule, is_cluster=True, reason=reason)
 
 
 def _dealt(
-    launch: RowLaunch, length: int, vector: int, width: int, threads: int, slices: int
+    launch: RowLaunch,
+    length: int,
+    vector: int,
+    width: int,
+    threads: int,
+    slices: int,
+    resident: bool = True,
 ) -> RowSchedule:
     values = math.ceil(length // width / (threads * slices)) * width
-    resident = values <= _MAX_RESIDENT_VALUES * (2 if threads <= MAX_THREADS // 4 else 1)
+    resident &= values <= _MAX_RESIDENT_VALUES * (2 if threads <= MAX_THREADS // 4 else 1)
     rows = launch.schedule.rows_per_block or max(1, _BLOCK_THREADS // threads)
     is_narrow = width <= _NARROW < vector and length >= _LONG_ROW
     resident &= not is_narrow or values <= _MAX_RESIDENT_VALUES * width

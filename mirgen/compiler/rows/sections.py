@@ -164,9 +164,9 @@ class SectionWriter:
         loops = self._loops.items()
         before, in_turn = [], [BARRIER] if fence and not self._holds_stores else []
         stores = [
-            routine(
-                Routine(variable=step, body=(*in_turn, *lines), needs=(*held,) if in_turn else ())
-            )
+            routine(Routine(variable=step, body=(*in_turn, *lines), needs=(*held,)))
+            if in_turn
+            else routine(Routine(variable=step, body=tuple(lines), defers=True))
             for step, (lines, held) in loops
         ]
         # A load cannot start before an earlier store, which costs too much where steps are many.

@@ -82,8 +82,9 @@ class Threads:
         """Loops of one length share a variable, so that they can share what they load."""
         if steps > 1 and steps not in self._steps:
             unrolled = self.schedule.resident and steps <= _MAX_UNROLLED_STEPS
-            self._steps[steps] = self._locals.loop("step", steps, unrolled)
-            self._steps[steps].batch = _NARROW_BATCH * self.schedule.is_narrow
+            step = self._steps[steps] = self._locals.loop("step", steps, unrolled)
+            if self.schedule.is_narrow and not unrolled:
+                step.is_batched, step.batch = True, _NARROW_BATCH
         return self._steps.get(steps)
 
     def _new_sweep(self, chunks: int, slices: int) -> Sweep:
@@ -98,10 +99,13 @@ class Threads:
             chunk += Index.of(self.slice) * (strides[1] * threads)
         if chunk.high < chunks:
             return Sweep(chunk, step, None)
-        live = self._locals.scalar("in_row", "bool", f"{chunk} < {chunks}", chunk.spread)
+        test, within = f"{chunk} < {chunks}", f"min({chunk}, {chunks - 1})"
+        if step and step.is_batched:
+            test, within = f"!{step}.is_late || {test}", f"{step}.is_late ? {within} : {chunk}"
+        live = self._locals.scalar("in_row", "bool", test, chunk.spread)
         if self.schedule.tiles and slices == 1 and not threads % chunks:
             return Sweep(chunk % chunks, step, live, wraps=True)
-        clamped = self._locals.scalar("chunk", "int", f"min({chunk}, {chunks - 1})", chunk.spread)
+        clamped = self._locals.scalar("chunk", "int", within, chunk.spread)
         return Sweep(Index.of(self._lane(clamped, chunks)), step, live)
 
     def is_resident(self, loops: frozenset[Local]) -> bool:

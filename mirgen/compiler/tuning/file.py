@@ -1,4 +1,4 @@
-"""Reads and writes tuning files. Every later release must open those of versions 1 and 2."""
+"""Reads and writes tuning files. Every later release must open those of every version."""
 
 from __future__ import annotations
 
@@ -25,8 +25,9 @@ from mirgen.ir.locations import SpecError
 from mirgen.ir.requests import Schedule
 from mirgen.plan.targets import Target, parse_target
 
-# Version 2 adds "cluster" to a span. A file that has none is still written as version 1.
-VERSION_KEY, VERSION = "mirgen_tuning", 2
+VERSION_KEY, VERSION = "mirgen_tuning", 3
+# The version that adds each optional field of a span. A file gets the first that it needs.
+_ADDED_IN = {"cluster": 2, "parts": 3}
 
 # By the name of each launch.
 Choices: TypeAlias = Mapping[str, Choice]
@@ -84,7 +85,7 @@ def tuning_text(tuning: Tuning) -> str:
     }
     launches = [one for own in tuning.values() for each in own.values() for one in each.values()]
     spans = [span for one in launches if isinstance(one, tuple) for span in one]
-    version = VERSION if any(span.request.shape.cluster > 1 for span in spans) else 1
+    version = max((_ADDED_IN.get(key, 1) for one in spans for key in _span_data(one)), default=1)
     return _layout({VERSION_KEY: version, "variants": variants}) + "\n"
 
 
@@ -157,7 +158,7 @@ def _choice(data: Any) -> Choice:
 
 
 def _span(data: Any) -> Span:
-    _check_keys(data, ("rows", "hopper", *_SHAPE_FIELDS), ("groups", "cluster"))
+    _check_keys(data, ("rows", "hopper", *_SHAPE_FIELDS), ("groups", *_ADDED_IN))
     if not isinstance(data["rows"], list) or len(data["rows"]) != 2:
         raise MirgenError(f"rows must be [first, last], not {reprlib.repr(data['rows'])}")
     first, last = (_count(one, "each end of rows") for one in data["rows"])
@@ -202,7 +203,7 @@ def _span_data(span: Span) -> dict[str, Any]:
         | ({"groups": span.groups} if span.groups else {})
         | {"hopper": span.request.family is HOPPER}
         | {name: getattr(shape, name) for name in _SHAPE_FIELDS}
-        | ({"cluster": shape.cluster} if shape.cluster > 1 else {})
+        | {name: count for name in _ADDED_IN if (count := getattr(shape, name)) > 1}
     )
 
 

@@ -31,6 +31,7 @@ _ALLOWED = {
     "units": (1, 2, 4),
     "blocks": (1, 2, 3),
     "cluster": (1, 2, 3, 4),
+    "parts": (1, 2, 4, 8),
 }
 
 # However many rows there are, tiles from this size up may be the best.
@@ -52,9 +53,9 @@ class Request:
     @property
     def name(self) -> str:
         own = self.shape
-        cluster = f"c{own.cluster}" if own.cluster > 1 else ""
-        parts = f"t{own.teams}s{own.slots}k{own.split}u{own.units}b{own.blocks}{cluster}"
-        return f"{self.family.name}_{own.tokens}_{parts}"
+        shared = [f"{key}{n}" for key, n in (("c", own.cluster), ("p", own.parts)) if n > 1]
+        counts = f"t{own.teams}s{own.slots}k{own.split}u{own.units}b{own.blocks}"
+        return f"{self.family.name}_{own.tokens}_{counts}{''.join(shared)}"
 
 
 def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
@@ -67,11 +68,13 @@ def tiling_for(problem: Problem, request: Request, capability: int) -> Tiling:
     # With one stage, the copies and the products would wait for each other.
     if tiling.stages < 2:
         raise MirgenError(f"{request.name} does not fit in shared memory")
-    if not tiling.suits_cluster(problem):
-        raise MirgenError(
-            f"{request.name} cannot be: a cluster needs hopper, a dense product, a stage of K for "
-            "each block, and room for their sums"
+    if not tiling.can_share_tiles(problem):
+        needs = (
+            "parts need hopper, a dense product with one pass along K, one block, no cluster,"
+            if tiling.parts > 1
+            else "a cluster needs hopper, a dense product, a stage of K for each block,"
         )
+        raise MirgenError(f"{request.name} cannot be: {needs} and room for their sums")
     share = min(_REGISTERS_PER_SM // (tiling.threads * tiling.blocks_per_sm), _MAX_REGISTERS)
     _, registers = tiling.registers(problem) or (0, share)
     if tiling.held_registers(problem) + _WORKING_REGISTERS > registers:
@@ -94,7 +97,7 @@ def product_requests(problem: Problem, capability: int, rows: float) -> list[Req
             with suppress(MirgenError):
                 request = Request(family, shape)
                 by_tiling.setdefault(tiling_for(problem, request, capability), request)
-    return sorted(by_tiling.values(), key=lambda one: (one.shape.cluster > 1, one.shape.tokens))
+    return sorted(by_tiling.values(), key=lambda one: (one.shape.is_shared, one.shape.tokens))
 
 
 def row_schedule_for(launch: RowLaunch, request: Schedule) -> RowSchedule:

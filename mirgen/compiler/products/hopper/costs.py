@@ -1,30 +1,54 @@
-"""Estimates what a Hopper tiling takes. The constants are fitted to timings on an H200."""
+"""Estimates what a Hopper tiling takes, in cycles.
+
+The constants are those of one multiprocessor, which Hopper's GPUs have in common, and are fitted to
+timings on an H200. The number of multiprocessors and the memory's bandwidth come from a Card.
+"""
 
 from __future__ import annotations
 
 import math
 
+import attrs
+
 from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.products.tiling import Tiling
-from mirgen.ir.packing import PANEL
+from mirgen.plan.kernels import Card
 
-MULTIPROCESSORS = 132
-# How many clusters of each size get multiprocessors to themselves. One cannot span two of the
-# GPU's processing clusters, whose sizes vary from chip to chip, so 3 and 4 leave a margin.
-_CLUSTERS = {1: MULTIPROCESSORS, 2: 66, 3: 36, 4: 28}
-# From this many panels on, whole tiles fill the GPU about as well as shared ones.
-_FEWEST_WHOLE_TILES = 96
+# Each with its name, and with how much a loss on it counts toward compiling one more kernel.
+CARDS = {
+    Card(132, 4800): ("H200", 1),
+    Card(132, 3350): ("H100", 1),
+    Card(114, 2000): ("H100 PCIe", 0.25),
+}
+# The share of the multiprocessors that clusters of each size get to themselves. One cannot span two
+# of the GPU's processing clusters, whose sizes vary from chip to chip, so 3 and 4 leave a margin.
+_USABLE = {1: 1, 2: 1, 3: 0.82, 4: 0.85}
 # A shorter tile takes about a microsecond, and sharing it would save too little for a compile.
 _SHORTEST_SHARED_TILE = 1024
+_ASSUMED_COLUMNS = 4096
 
-# In cycles.
-_LAUNCH = 4800
-_STORE_PER_TOKEN = 14
-_SEND_PER_TOKEN = 16
-# In bytes a cycle for one multiprocessor: alone, with all reading L2, and with all reading DRAM.
-_ALONE, _L2, _DRAM = 69, 58, 18
-_HALF_EMPTY = 1.1
-_LONE_WARPGROUP = 1.2
+_LAUNCH = 4450
+# For each token of a panel: where the epilogue holds up the next tile, and where it does not.
+_STORE, _HELD_STORE = 6.6, 2.6
+_NEW_TILE = 840
+# To pass sums on, and then for each token of a panel that a block sends or takes in.
+_IN_CLUSTER, _CLUSTER_SEND = 920, 9.8
+_HANDOVER, _SEND, _RECEIVE = 2350, 10.9, 2.3
+# For a block to work out its stretch of the tiles that are cut.
+_DIVIDING = 740
+# In bytes a cycle: for one multiprocessor alone, for each while all read L2, and for each GB/s.
+_ALONE, _L2, _DRAM = 102, 99, 0.63
+# A single warpgroup cannot keep a multiprocessor busy.
+_LONE_WARPGROUP = 1.04
+# The higher, the better the longest of several bounds hides the others.
+_SHARPNESS = 2.0
+# A quarter of a unit takes the longest of these: each a constant, and so much a token.
+_TENSOR_CORES = (0.2, 0.445)
+_DECODING = (26.4, 0.318)
+_PROMOTING = (7.7, 0.45)
+_TRANSPOSED = (0, 0.63)
+# Where each thread reads the scales of many rows of x: in a dense product, and in a grouped one.
+_SCALE_READING, _GROUP_SCALE_READING = 1.88, 1.35
 # The tokens that cost a grouped tile as much as fetching and decoding its weights does.
 _TILE_OVERHEAD = {"packed": 22, "stored": 32, "plain": 128}
 
@@ -34,70 +58,107 @@ def weight_kind(problem: Problem) -> str:
     return "plain" if not own.decodes else "packed" if own.packed else "stored"
 
 
-def may_gain_from_clusters(problem: Problem) -> bool:
-    """Whether it is known to have few tiles when it has few rows, and long ones."""
-    return (
-        problem.groups is None
-        and isinstance(problem.columns, int)
-        and problem.columns * problem.jobs < PANEL * _FEWEST_WHOLE_TILES
-        and problem.passes[0].length >= _SHORTEST_SHARED_TILE
+def has_long_tiles(problem: Problem) -> bool:
+    return problem.groups is None and problem.passes[0].length >= _SHORTEST_SHARED_TILE
+
+
+def _reads_scales(problem: Problem, tiling: Tiling) -> bool:
+    return problem.passes[0].has_x_scales and not tiling.is_transposed(problem)
+
+
+def _longest(*bounds: float) -> float:
+    return float(sum(one**_SHARPNESS for one in bounds) ** (1 / _SHARPNESS))
+
+
+def _step_cycles(problem: Problem, tiling: Tiling, tokens: int) -> float:
+    """To decode and multiply a quarter of a unit. The two overlap only in a wide product."""
+    kind = weight_kind(problem)
+    if not tiling.uses_wgmma:
+        return {"packed": 26, "stored": 33, "plain": 0}[kind] + 0.65 * tokens
+    fixed, each = _PROMOTING if problem.promotes else _TENSOR_CORES
+    if tiling.is_transposed(problem):
+        fixed, each = _TRANSPOSED
+    products = (fixed + each * tokens) * (_SCALE_READING if _reads_scales(problem, tiling) else 1)
+    if kind == "plain":
+        return products
+    return max(_DECODING[0] + _DECODING[1] * tokens, products) + (16 if kind == "stored" else 0)
+
+
+def _steps(problem: Problem, tiling: Tiling) -> float:
+    """Of one tile."""
+    each = sum(one.products * 4 * one.length / one.unit for one in problem.passes)
+    return tiling.teams * tiling.depth * each / problem.jobs
+
+
+def _handover_cycles(problem: Problem, tiling: Tiling, senders: float = 1) -> float:
+    return _HANDOVER + (_SEND + _RECEIVE * senders) * tiling.sum_panels(problem) * tiling.tokens
+
+
+def handover_stages(problem: Problem, tiling: Tiling) -> int:
+    """What cutting a tile along K costs, in the stages of a block that has memory to itself."""
+    alone = DenseCosts(problem, tiling, max(CARDS)).wave(tiling.tokens, tiles=1, down=1)
+    return math.ceil(
+        _handover_cycles(problem, tiling) * tiling.stage_count(problem) / max(alone, 1)
     )
 
 
-def _scale_reading(problem: Problem, tiling: Tiling) -> float:
-    """How much longer a step takes where each thread reads the scales of many rows of x."""
-    reads = problem.passes[0].has_x_scales and not tiling.is_transposed(problem)
-    return 1.35 if reads else 1
+class DenseCosts:
+    """Waves of tiles, each against the time that its bytes take."""
 
+    def __init__(self, problem: Problem, tiling: Tiling, card: Card) -> None:
+        if not isinstance(problem.columns, int):
+            problem = attrs.evolve(problem, columns=_ASSUMED_COLUMNS)
+        self._problem, self._tiling = problem, tiling
+        self._multiprocessors, self._bandwidth = card
+        self._across = max(math.ceil(int(problem.columns) / tiling.columns) * problem.jobs, 1)
+        self._widths, self._fewest = tiling.widths(problem), tiling.fewest_rows(problem)
 
-def _step_cycles(problem: Problem, tiling: Tiling) -> float:
-    """To decode and multiply a quarter of a unit. The two overlap only in a wide product."""
-    kind, tokens = weight_kind(problem), tiling.tokens
-    if not tiling.uses_wgmma:
-        return {"packed": 26, "stored": 33, "plain": 0}[kind] + 0.65 * tokens
-    # The tensor cores take half a cycle a token, and only the widest tile keeps them always busy.
-    products = tokens / 2 + (256 - tokens) / 14
-    if problem.promotes:
-        # Promotion hides behind another team's products, and a wider tile does not hide it better.
-        products = max(products, 0.57 * tokens) * _scale_reading(problem, tiling)
-    if kind == "plain":
-        return products
-    return max(31 + 0.3 * tokens, products) + (16 if kind == "stored" else 0)
+    def wave(self, rows: int, tiles: float, down: int, share: float = 1) -> float:
+        """For so many tiles at once, of which `down` share their weights, and a `share` of each."""
+        problem, tiling = self._problem, self._tiling
+        width = next(one for one in self._widths if one >= rows)
+        weights = problem.passes[0].panel_bytes(4) / 16
+        x = 32 * rows / (tiling.teams * tiling.depth * problem.products)
+        sharing = math.ceil(tiles / self._multiprocessors)
+        own = sharing * _step_cycles(problem, tiling, width)
+        if tiling.teams * tiling.split == 1:
+            own *= _LONE_WARPGROUP
+        from_dram = (weights / down + x / self._across) / (_DRAM * self._bandwidth)
+        from_l2 = (weights + x / tiling.pair) / (_L2 * self._multiprocessors)
+        memory = tiles * _longest(from_dram, from_l2)
+        # A block's copies are as fast as the bytes that its ring keeps in flight.
+        waiting = (weights + x) * tiling.blocks_per_sm / _ALONE
+        return share * _steps(problem, tiling) * _longest(own, waiting, memory)
 
-
-def dense_cycles(problem: Problem, tiling: Tiling, rows: int) -> float:
-    """Waves of tiles, against the time that their bytes take."""
-    columns = problem.columns if isinstance(problem.columns, int) else 4096
-    panels, tokens = tiling.teams * tiling.depth, tiling.tokens
-    across = math.ceil(columns / (PANEL * panels)) * problem.jobs
-    tiles = math.ceil(rows / tokens) * across
-    steps = panels * sum(one.products * 4 * one.length / one.unit for one in problem.passes)
-    steps /= problem.jobs
-    weight_bytes = problem.passes[0].panel_bytes(4) / 16
-    fetched = weight_bytes + 32 * tokens / (panels * problem.products)
-    step = max(_step_cycles(problem, tiling), fetched / _ALONE)
-    waves = math.ceil(tiles / _CLUSTERS[tiling.cluster])
-    tile = steps * step + _STORE_PER_TOKEN * panels * min(rows, tokens)
-    busy = waves * tile if tiling.cluster == 1 else _in_clusters(problem, tiling, tile, waves)
-    from_dram, from_l2 = across * weight_bytes / _DRAM, tiles * fetched / _L2
-    memory = steps * math.hypot(from_dram, from_l2) / MULTIPROCESSORS
-    # Where the two are close, neither hides the other entirely.
-    cycles = _LAUNCH + (busy**4 + memory**4) ** 0.25
-    # Spare tokens take room in the ring that would otherwise hold weights in flight.
-    return float(cycles * (_HALF_EMPTY if tokens >= 2 * rows else 1))
-
-
-def _in_clusters(problem: Problem, tiling: Tiling, tile: float, waves: int) -> float:
-    """From the cycles that one block would take for the tile."""
-    # These blocks are not persistent, so one that had to wait for room would start from cold.
-    if waves > tiling.blocks_per_sm:
-        return math.inf
-    stages = math.ceil(problem.passes[0].unit_count / (tiling.split * tiling.units))
-    share = math.ceil(stages / tiling.cluster) / stages
-    sent = (tiling.cluster - 1) * tiling.sum_panels(problem) * tiling.tokens
-    # A single warpgroup cannot keep a multiprocessor busy.
-    pace = _LONE_WARPGROUP if waves * tiling.teams * tiling.split == 1 else 1
-    return waves * (share * tile * pace + _SEND_PER_TOKEN * sent)
+    def __call__(self, rows: int) -> float:
+        problem, tiling, across = self._problem, self._tiling, self._across
+        places = int(self._multiprocessors * _USABLE[tiling.cluster] * tiling.blocks_per_sm)
+        down = math.ceil(rows / tiling.tokens)
+        filling = math.ceil(down * across / places) * places // across
+        down = min(filling, math.ceil(rows / self._fewest))
+        rows, tiles, panels = math.ceil(rows / down), down * across, tiling.teams * tiling.depth
+        sums = tiling.sum_panels(problem) * tiling.tokens
+        first = _LAUNCH + _STORE * panels * rows
+        if tiling.cluster > 1:
+            # These blocks are not persistent, so one that had to wait would start from cold.
+            if tiles * tiling.cluster > places:
+                return math.inf
+            stages = tiling.stage_count(problem)
+            share = math.ceil(stages / tiling.cluster) / stages
+            sending = _IN_CLUSTER + _CLUSTER_SEND * (tiling.cluster - 1) * sums
+            return first + self.wave(rows, tiles * tiling.cluster, down, share) + sending
+        between = _NEW_TILE + (_HELD_STORE if tiling.holds else _STORE) * panels * rows
+        waves, rest = divmod(tiles, places)
+        whole = waves * (self.wave(rows, places, down) + between) - between
+        whole += self.wave(rows, rest, down) + between if rest else 0
+        if tiling.parts == 1:
+            return first + whole
+        blocks, stages = min(places, tiles * tiling.parts), tiling.stage_count(problem)
+        share = math.ceil(tiles * stages / blocks) / stages
+        # Only the wider tilings keep the tiles of one column in step.
+        cut = self.wave(rows, blocks, down if tiling.tokens >= 64 else 1, share) + waves * between
+        cut += _handover_cycles(problem, tiling, math.ceil(blocks / tiles))
+        return first + _DIVIDING + min(cut, whole)
 
 
 def group_cost(problem: Problem, tiling: Tiling, average: int) -> float:
@@ -107,4 +168,5 @@ def group_cost(problem: Problem, tiling: Tiling, average: int) -> float:
     tiles = sum(math.erfc((end + 0.5 - average) / spread) / 2 for end in ends)
     # Tiles with half the slots fetch x twice as often.
     tokens = tiling.tokens * (1 if tiling.depth * problem.products > 1 else 4 / 3)
-    return tiles * (tokens * _scale_reading(problem, tiling) + _TILE_OVERHEAD[weight_kind(problem)])
+    tokens *= _GROUP_SCALE_READING if _reads_scales(problem, tiling) else 1
+    return tiles * (tokens + _TILE_OVERHEAD[weight_kind(problem)])

@@ -1,57 +1,67 @@
-"""The default tilings of Hopper's family. The figures are of an H200."""
+"""The default tilings of Hopper's family."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+
+import attrs
 
 from mirgen.compiler.products.family import Rule, up_to
 from mirgen.compiler.products.hopper.costs import (
-    MULTIPROCESSORS,
-    dense_cycles,
+    CARDS,
+    DenseCosts,
     group_cost,
-    may_gain_from_clusters,
+    has_long_tiles,
     weight_kind,
 )
+from mirgen.compiler.products.hopper.selection import cheapest
 from mirgen.compiler.products.hopper.tiling import HopperTiling
 from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.products.tiling import Shape, Tiling
+from mirgen.errors import either
 from mirgen.ir.dims import ceil_divide, join
 from mirgen.ir.packing import PANEL
+from mirgen.plan.kernels import MULTIPROCESSORS, Card
 
 _fit = HopperTiling.fit
 
-# Which is best depends mostly on how full the last wave is.
-_DENSE_SHAPES = (
-    *(Shape(tokens, split=2, units=4) for tokens in (8, 16, 32)),
-    *(Shape(tokens, split=2, units=2) for tokens in (64, 96, 128)),
-    *(Shape(64, teams=teams, units=4) for teams in (2, 3)),
-    *(Shape(tokens, teams=2, units=2) for tokens in (96, 128, 192, 256)),
-    Shape(128, teams=3, units=2),
-    *(Shape(tokens, teams=2, slots=2, units=2) for tokens in (128, 144)),
+# Each has main loops for fewer tokens too, down to those of the one before.
+_NARROW = tuple(Shape(tokens, split=2, units=4) for tokens in (8, 16, 32))
+_ONE_PANEL = tuple(Shape(tokens, split=2, units=2) for tokens in (64, 128))
+_THIN = tuple(Shape(tokens, units=4, blocks=3) for tokens in (8, 16))
+_MIDDLE = Shape(64, teams=2, units=4)
+_WIDE = (
+    Shape(128, teams=2, units=2),
+    Shape(128, teams=2, slots=2, units=2),
+    Shape(256, teams=2, units=2),
+)
+WHOLE_SHAPES = (*_NARROW, *_THIN, *_ONE_PANEL, _MIDDLE, *_WIDE)
+# A cluster passes sums on soonest, but only evens out a single wave.
+CLUSTER_SHAPES = (
+    *(attrs.evolve(one, cluster=n) for one in (*_NARROW, _ONE_PANEL[0]) for n in (2, 3, 4)),
+    *(attrs.evolve(one, cluster=2) for one in (_ONE_PANEL[1], _WIDE[0])),
+)
+CUT_SHAPES = (
+    *(attrs.evolve(one, parts=8) for one in (*_NARROW, _ONE_PANEL[0], _MIDDLE)),
+    *(attrs.evolve(one, parts=4) for one in _WIDE),
 )
 # The widest that leave room to decode, beside a second set of sums.
 _PROMOTING_SHAPES = tuple(Shape(tokens, teams=2, units=2) for tokens in (144, 160))
-CLUSTER_SHAPES = (
-    *(Shape(tokens, split=2, units=4, cluster=n) for tokens in (8, 16, 32) for n in (2, 3, 4)),
-    *(Shape(tokens, units=4, blocks=3, cluster=4) for tokens in (8, 16)),
-    *(Shape(64, split=2, units=2, cluster=n) for n in (2, 3)),
-    *(Shape(tokens, split=2, units=2, cluster=2) for tokens in (96, 128)),
-    Shape(128, teams=2, units=2, cluster=2),
-)
-# Where a rule may give way to the next: at whole tiles. The last count stands for all beyond.
+# Where a rule may give way to the next. The last count stands for all beyond.
 _DENSE_ROWS = (
-    *sorted({shape.tokens * tiles for shape in _DENSE_SHAPES for tiles in range(1, 9)}),
-    *range(2560, 4097, 512),
-    *(6144, 8192, 2**20),
+    *(1, 8, 16, 32, 48, 64, 80, 96, 112),
+    *(quarters << shift for shift in range(5, 11) for quarters in (4, 5, 6, 7)),
+    *(8192, 2**20),
 )
 _GROUP_ROWS = range(56, 425, 8)
-# Each tiling is a kernel to compile, so it must save more than this somewhere.
-_WORTHWHILE = 1.06
 
 
-def default_rules(problem: Problem) -> Iterator[Rule]:
-    return _dense(problem) if problem.groups is None else _grouped(problem)
+@lru_cache(maxsize=256)
+def default_rules(problem: Problem) -> tuple[Rule, ...]:
+    return tuple(_dense(problem) if problem.groups is None else _grouped(problem))
 
 
 def _grouped(problem: Problem) -> Iterator[Rule]:
@@ -73,8 +83,8 @@ def _grouped(problem: Problem) -> Iterator[Rule]:
     if problem.products == 1:
         narrow = [Shape(192, teams=2, units=2)] * (weight_kind(problem) == "plain")
         wide += _roomy(problem, [*narrow, *promoting_shapes(problem)])
-    best = _cheapest(wide, _GROUP_ROWS, lambda one, rows: group_cost(problem, one, rows))
-    yield from _ranges(problem, [*_GROUP_ROWS, 0], [*best, last])
+    [best] = cheapest({one: [[group_cost(problem, one, n) for n in _GROUP_ROWS]] for one in wide})
+    yield from (_rule(problem, *one) for one in _ranges([*_GROUP_ROWS, 0], [*best, last]))
 
 
 def _few_groups(problem: Problem) -> Iterator[Rule]:
@@ -86,31 +96,56 @@ def _few_groups(problem: Problem) -> Iterator[Rule]:
     else:
         first = _fit(problem, Shape(8, split=2, units=2, blocks=2))
     across = join("*", ceil_divide(problem.columns, PANEL * first.depth), problem.jobs)
-    room = 2 * MULTIPROCESSORS // (first.depth * problem.products)
+    two_each = join("*", MULTIPROCESSORS, 2)
+    room = join("//", two_each, first.depth * problem.products)
     limit = join("-", room, join("*", problem.rows, across))
     yield Rule(first, limit, "so few rows that all their tiles run at once")
     if not is_paired:
         limit = join("-", join("//", problem.groups, 2), problem.rows)
-        yield Rule(_thin(problem, 8), limit, "few groups have rows, so thin tiles spread best")
+        yield Rule(
+            _fit(problem, _THIN[0]), limit, "few groups have rows, so thin tiles spread best"
+        )
     elif weight_kind(problem) == "plain":
-        limit = join("-", 2 * MULTIPROCESSORS, join("*", problem.rows, across))
-        yield Rule(_thin(problem, 8), limit, "up to two tiles a multiprocessor")
+        limit = join("-", two_each, join("*", problem.rows, across))
+        yield Rule(_fit(problem, _THIN[0]), limit, "up to two tiles a multiprocessor")
 
 
 def _few_plain_rows(problem: Problem) -> Tiling:
     return _fit(problem, Shape(8, slots=2, units=2, blocks=2))
 
 
-def _thin(problem: Problem, tokens: int) -> Tiling:
-    return _fit(problem, Shape(tokens, units=4, blocks=3))
-
-
 def _dense(problem: Problem) -> Iterator[Rule]:
-    tilings = _roomy(problem, [*_DENSE_SHAPES, *promoting_shapes(problem)])
-    if may_gain_from_clusters(problem):
-        tilings += (one for one in _roomy(problem, CLUSTER_SHAPES) if one.suits_cluster(problem))
-    best = _cheapest(tilings, _DENSE_ROWS, lambda one, rows: dense_cycles(problem, one, rows))
-    return _ranges(problem, _DENSE_ROWS, [_in_one_wave(problem, one) for one in best])
+    """Cards share a rule where they agree."""
+    tilings = dense_tilings(problem)
+    costs = {one: [_dense_costs(problem, one, card) for card in CARDS] for one in tilings}
+    weights = [weight for _, weight in CARDS.values()]
+    cards_of: dict[tuple[float, Tiling], tuple[Card, ...]] = {}
+    for card, best in zip(CARDS, cheapest(costs, weights), strict=True):
+        for key in _ranges(_DENSE_ROWS, best):
+            cards_of[key] = (*cards_of.get(key, ()), card)
+    agree = all(len(cards) == len(CARDS) for cards in cards_of.values())
+    for (rows, tiling), cards in sorted(cards_of.items(), key=lambda item: item[0][0]):
+        rule = _rule(problem, rows, tiling)
+        where = (
+            ""
+            if len(cards) == len(CARDS)
+            else f", on an {either([CARDS[one][0] for one in cards])}"
+        )
+        yield rule if agree else attrs.evolve(rule, reason=rule.reason + where, cards=cards)
+
+
+def dense_tilings(problem: Problem) -> list[Tiling]:
+    shared = (*CLUSTER_SHAPES, *CUT_SHAPES) if has_long_tiles(problem) else ()
+    tilings = _roomy(problem, [*WHOLE_SHAPES, *promoting_shapes(problem), *shared])
+    return [one for one in tilings if one.can_share_tiles(problem)]
+
+
+def _dense_costs(problem: Problem, tiling: Tiling, card: Card) -> list[float]:
+    """The model does not hold for a tile with room for twice the rows, or one of a few of many."""
+    cycles = DenseCosts(problem, tiling, card)
+    fewest = tiling.tokens // 2 if tiling.tokens > 8 else 0
+    most = math.inf if tiling.tokens >= 64 else 4 * tiling.tokens
+    return [cycles(rows) if fewest < rows <= most else math.inf for rows in _DENSE_ROWS]
 
 
 def promoting_shapes(problem: Problem) -> Sequence[Shape]:
@@ -121,49 +156,16 @@ def _roomy(problem: Problem, shapes: Iterable[Shape]) -> list[Tiling]:
     """The tilings whose sums fit in registers."""
     most = 192 if problem.promotes else 144
     tilings = (_fit(problem, shape) for shape in shapes)
-    return [
-        one for one in tilings if one.held_registers(problem) <= (64 if one.teams > 2 else most)
-    ]
+    return [one for one in tilings if one.held_registers(problem) <= most]
 
 
-def _in_one_wave(problem: Problem, tiling: Tiling) -> Tiling:
-    """With few tokens, a last wave that is partly empty cannot keep the memory busy."""
-    if not isinstance(problem.columns, int) or problem.jobs * problem.products * problem.span > 1:
-        return tiling
-    waves, kind = math.ceil(problem.columns / PANEL / MULTIPROCESSORS), weight_kind(problem)
-    if (waves, kind) == (3, "packed") and tiling.tokens <= 16:
-        return _thin(problem, tiling.tokens)
-    if (waves, kind) == (2, "plain") and tiling.tokens == 8:
-        return _few_plain_rows(problem)
-    return tiling
-
-
-def _cheapest(
-    tilings: Sequence[Tiling], counts: Sequence[int], cost: Callable[[Tiling, int], float]
-) -> list[Tiling]:
-    """A tiling for each row count, out of as few as serve."""
-    tilings = list(dict.fromkeys(tilings))
-    kept = list(range(len(tilings)))
-    # For each count, the cost and number of each tiling that is kept, cheapest first.
-    rankings = [sorted((cost(tilings[number], rows), number) for number in kept) for rows in counts]
-    least = [ranking[0][0] for ranking in rankings]
-
-    def loss_without(dropped: int) -> float:
-        losses = [
-            ranking[1 if ranking[0][1] == dropped else 0][0] / best
-            for ranking, best in zip(rankings, least, strict=True)
-        ]
-        # The fewest rows and the most are so common that any loss there is too much.
-        return max(losses) if losses[0] == losses[-1] == 1 else _WORTHWHILE
-
-    while len(kept) > 1 and loss_without(spare := min(kept, key=loss_without)) < _WORTHWHILE:
-        kept.remove(spare)
-        rankings = [[one for one in ranking if one[1] != spare] for ranking in rankings]
-    return [tilings[ranking[0][1]] for ranking in rankings]
-
-
-def _ranges(problem: Problem, counts: Sequence[int], best: Sequence[Tiling]) -> Iterator[Rule]:
-    for rows, tiling, following in zip(counts, best, best[1:], strict=False):
+def _ranges(counts: Sequence[int], best: Sequence[Tiling]) -> Iterator[tuple[float, Tiling]]:
+    """Each tiling with the most rows that it takes."""
+    for rows, (tiling, following) in zip(counts, itertools.pairwise(best), strict=False):
         if tiling != following:
-            yield up_to(problem, rows, tiling)
-    yield Rule(best[-1], 0, "many rows")
+            yield rows, tiling
+    yield math.inf, best[-1]
+
+
+def _rule(problem: Problem, rows: float, tiling: Tiling) -> Rule:
+    return Rule(tiling, 0, "many rows") if rows == math.inf else up_to(problem, int(rows), tiling)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Self
 
 import attrs
 
 from mirgen.compiler.fusion import EPILOGUE_WIDTH
+from mirgen.compiler.products.hopper.costs import handover_stages
 from mirgen.compiler.products.problem import Problem
-from mirgen.compiler.products.tiling import WARPGROUP, Shape, Tiling
+from mirgen.compiler.products.tiling import MAX_STAGES, WARPGROUP, Shape, Tiling
 from mirgen.ir.packing import PANEL
 from mirgen.ir.requests import WARP
+from mirgen.plan.abi import LOCKER_ROOM
 
 _SHARED = 228 * 1024
 # What the driver takes for each block, and what its barriers may.
 _RESERVED_SHARED, _CONTROL_BYTES = 1024, 1024
 # Where a warp has an epilogue to itself: the tokens that it takes at a time, and the room for each.
 _WARP_BATCH, _WARP_ROW_BYTES = 4, 4 * 152
+_STRIP_TOKENS, _STRIP_BYTES = 16, 16 * 2 * PANEL
+# So that templates/matmul/division.cu.j2 can count in 32 bits.
+_MOST_DIVIDED_STAGES = 2**15
 
 
 @attrs.frozen(kw_only=True)
@@ -31,7 +37,34 @@ class HopperTiling(Tiling):
         # stored is also cheaper to decode for mma.sync, which can take K in any order.
         is_stored_fp4 = any(one.bits == 4 and not one.packed for one in problem.passes)
         uses_wgmma = problem.promotes or shape.tokens > (32 if is_stored_fp4 else 8)
-        return attrs.evolve(super().fit(problem, shape), uses_wgmma=uses_wgmma)
+        tiling = attrs.evolve(super().fit(problem, shape), uses_wgmma=uses_wgmma)
+        if tiling._may_hold(problem):
+            holding = attrs.evolve(tiling, holds=True, units=shape.units, stages=MAX_STAGES)
+            if (holding := holding.shrunk(problem)).stages >= 3:
+                tiling = holding
+        return attrs.evolve(tiling, pair=2) if tiling._gains_from_a_pair(problem) else tiling
+
+    @property
+    def _is_large(self) -> bool:
+        shares = self.split * self.cluster * self.blocks_per_sm
+        return self.tokens >= 64 and self.teams > 1 and shares == 1
+
+    def _may_hold(self, problem: Problem) -> bool:
+        is_plain = problem.is_light and (problem.width, problem.span) == (EPILOGUE_WIDTH, 1)
+        return self._is_large and is_plain
+
+    def _gains_from_a_pair(self, problem: Problem) -> bool:
+        """It saves about 2% with 16-bit weights, nothing with bytes, and slows a decoding loop."""
+        own, across = problem.passes[0], self.across(problem)
+        return (
+            self._is_large
+            and self.tokens > 2 * PANEL
+            and problem.groups is None
+            and len(problem.passes) == 1
+            and (own.bits, own.gathers) == (16, False)
+            and isinstance(across, int)
+            and across % 2 == 0
+        )
 
     @property
     def kind(self) -> str:
@@ -57,7 +90,7 @@ class HopperTiling(Tiling):
 
     def own_context(self, problem: Problem) -> dict[str, Any]:
         return {
-            "widths": self._widths(problem),
+            "widths": self.widths(problem),
             "prefetched_stages": _prefetched_stages(problem),
             "registers": self.registers(problem),
             # A small tile's promotion is too short to be worth hiding.
@@ -65,6 +98,13 @@ class HopperTiling(Tiling):
             and self.tokens >= 64
             and self.teams > self.split == self.cluster == 1,
             "control_bytes": _CONTROL_BYTES,
+            # Decoding then goes on under the last products, but a stage is freed later.
+            "runs_on": self.tokens >= 128
+            and problem.groups is None
+            and problem.passes[0].decodes
+            and not problem.promotes,
+            "handover": handover_stages(problem, self),
+            "strips_a_stage": min(max(math.ceil(self._strips / self.stage_count(problem)), 2), 4),
         }
 
     @property
@@ -100,40 +140,62 @@ class HopperTiling(Tiling):
         return _WARP_BATCH if self.is_transposed(problem) else super().batch(problem)
 
     def crew(self, problem: Problem) -> int:
-        return self.teams if self.is_transposed(problem) else super().crew(problem)
+        is_shared = self.is_transposed(problem) and not self.holds
+        return self.teams if is_shared else super().crew(problem)
 
     def items(self, problem: Problem) -> int:
         if not self.is_transposed(problem):
             return super().items(problem)
         return self.teams * self.depth * PANEL // (WARP // _WARP_BATCH * self.width(problem))
 
+    @property
+    def _strips(self) -> int:
+        """Of a team's results. See templates/matmul/held.cu.j2."""
+        return self.depth * self.tokens // _STRIP_TOKENS
+
     def epilogue_bytes(self, problem: Problem) -> int:
+        if self.holds:
+            rows = PANEL if self.is_transposed(problem) else self.tokens
+            return self.teams * (self._strips * _STRIP_BYTES + 8 * rows)
         if not self.is_transposed(problem):
             return super().epilogue_bytes(problem)
         return self.teams * WARPGROUP // WARP * _WARP_BATCH * _WARP_ROW_BYTES
 
-    def suits_cluster(self, problem: Problem) -> bool:
-        """Each block needs a stage to carry its tile, and the last needs room for all sums."""
-        shortest = min(one.unit_count for one in problem.passes)
+    def can_share_tiles(self, problem: Problem) -> bool:
         sums = 4 * PANEL * self.tokens * self.sum_panels(problem)
+        if self.parts > 1:
+            return (
+                problem.groups is None
+                and len(problem.passes) == self.cluster == self.blocks_per_sm == 1
+                and self.stage_count(problem) <= _MOST_DIVIDED_STAGES
+                and sums <= LOCKER_ROOM
+            )
+        # Each block of a cluster needs a stage to carry its tile, and the last room for all sums.
+        shortest = min(one.unit_count for one in problem.passes)
         return self.cluster == 1 or (
             problem.groups is None
             and shortest > (self.cluster - 1) * self.split * self.units
             and (self.cluster - 1) * sums <= self.stages * self.stage_bytes(problem)
         )
 
-    def _widths(self, problem: Problem) -> tuple[int, ...]:
-        """The token counts that have a main loop of their own, so that a small group costs less.
-
-        Wider tiles, and those of more teams, would spill registers. The loops must also fit in the
-        instruction cache together, which rules out some.
-        """
+    def widths(self, problem: Problem) -> tuple[int, ...]:
         tokens = self.tokens
         is_long = any(one.has_tiny_blocks for one in problem.passes)
-        if problem.groups is None or tokens > 96 or self.teams > 2 or is_long:
+        if is_long or self.teams > 2 or self.is_transposed(problem):
             return (tokens,)
-        step = 8 if tokens <= 32 else 16 if tokens <= 64 else 32
-        widths = (*range(max(step, 16), tokens, step), tokens)
+        if problem.groups is not None and tokens <= 96:
+            return self._small_group_widths(problem)
+        if len(problem.passes) > 1 or tokens < 64 or self.cluster > 1:
+            return (tokens,)
+        # Below half, a smaller tiling serves better.
+        step = 16 if tokens > 64 else 8
+        widths = tuple(range(tokens // 2 // step * step + step, tokens + 1, step))
+        return widths if problem.groups is None else widths[-4:]
+
+    def _small_group_widths(self, problem: Problem) -> tuple[int, ...]:
+        """Their loops take turns, so they must fit in the instruction cache together."""
+        step = 8 if self.tokens <= 32 else 16 if self.tokens <= 64 else 32
+        widths = (*range(max(step, 16), self.tokens, step), self.tokens)
         if len(problem.passes) > 1:
             return widths[-1:] if self.uses_wgmma else widths
         return widths if self.uses_wgmma else widths[-2:]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from mirgen.compiler.products.hopper.costs import dense_cycles, may_gain_from_clusters
-from mirgen.compiler.products.hopper.rules import CLUSTER_SHAPES, promoting_shapes
+from mirgen.compiler.products.hopper.costs import CARDS, DenseCosts, has_long_tiles
+from mirgen.compiler.products.hopper.rules import CLUSTER_SHAPES, CUT_SHAPES, promoting_shapes
 from mirgen.compiler.products.hopper.tiling import HopperTiling
 from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.products.tiling import Shape
@@ -23,18 +23,18 @@ WHOLE_TILES = (
     Shape(32, split=4, units=2),
     Shape(32, teams=2, split=2, units=2),
     *(Shape(tokens, teams=2, slots=2, units=2) for tokens in (64, 80, 96, 128, 144)),
-    *(Shape(64, teams=teams, units=4) for teams in (2, 3)),
-    *(Shape(tokens, teams=2, units=2) for tokens in (96, 128, 192, 256)),
+    Shape(64, teams=2, units=4),
+    *(Shape(tokens, teams=2, units=2) for tokens in (128, 192, 256)),
     Shape(96, slots=2, units=2),
-    Shape(128, teams=3, units=2),
-    *(Shape(tokens, split=2, units=2) for tokens in (64, 96, 128)),
+    *(Shape(tokens, split=2, units=2) for tokens in (64, 128)),
 )
 
 
 def trials(problem: Problem, rows: int) -> Iterator[Shape]:
     yield from (*WHOLE_TILES, *promoting_shapes(problem))
-    if may_gain_from_clusters(problem):
+    if has_long_tiles(problem):
+        yield from CUT_SHAPES
         for shape in CLUSTER_SHAPES:
             # Clusters that cannot all run at once have no chance.
-            if dense_cycles(problem, HopperTiling.fit(problem, shape), rows) < math.inf:
+            if DenseCosts(problem, HopperTiling.fit(problem, shape), max(CARDS))(rows) < math.inf:
                 yield shape
