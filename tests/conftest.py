@@ -11,8 +11,9 @@ from mirgen.backends.cuda.driver import Gpu, gpu_count
 from mirgen.backends.emulator import compiler
 from mirgen.backends.emulator.device import Emulator
 
-pytest.register_assert_rewrite("support", "formulas", "serving_support")
+pytest.register_assert_rewrite("support", "formulas", "product_support", "serving_support")
 
+from product_support import force  # noqa: E402, F401
 from serving_support import instant_compiler, mirgen  # noqa: E402, F401
 from support import Backend, CuPyBackend, TorchBackend  # noqa: E402
 

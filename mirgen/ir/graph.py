@@ -261,3 +261,18 @@ def reachable(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
                 seen.add(node)
                 pending.append(node)
     return sorted(seen, key=lambda node: node.number)
+
+
+class Numbering:
+    """Nodes and buffers are equal only to themselves, so a summary names each by its place here."""
+
+    def __init__(self) -> None:
+        # It may grow during a loop over it. Recursion would not do: chains are thousands long.
+        self.met: list[Node | Buffer] = []
+        self._places: dict[Node | Buffer, int] = {}
+
+    def place(self, one: Node | Buffer) -> int:
+        if one not in self._places:
+            self._places[one] = len(self.met)
+            self.met.append(one)
+        return self._places[one]

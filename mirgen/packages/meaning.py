@@ -11,7 +11,7 @@ import attrs
 from mirgen.compiler.template_kernel import authors_lines, is_stock, write_template_kernel
 from mirgen.ir.dims import Extent
 from mirgen.ir.formats import Format
-from mirgen.ir.graph import Buffer, Node, Program, RowLaunch, TemplateLaunch
+from mirgen.ir.graph import Buffer, Node, Numbering, Program, RowLaunch, TemplateLaunch
 from mirgen.ir.layouts import Layout
 from mirgen.ir.types import DType
 
@@ -22,16 +22,11 @@ REVISION = 1
 
 def meaning_of(program: Program) -> str:
     """Names of variables, comments, unused values and the schedule do not count."""
-    # Nodes and buffers stand as their places in `met`.
-    met: list[Node | Buffer] = []
-    places: dict[Node | Buffer, int] = {}
+    numbering = Numbering()
 
     def plain(value: Any) -> object:
         if isinstance(value, Node | Buffer):
-            if value not in places:
-                places[value] = len(met)
-                met.append(value)
-            return places[value]
+            return numbering.place(value)
         if isinstance(value, tuple | list):
             return [plain(one) for one in value]
         if isinstance(value, Mapping):
@@ -52,8 +47,7 @@ def meaning_of(program: Program) -> str:
 
     spanning = sorted(program.declaration.spanning_dims(program.settings))
     whole = plain([spanning, program.launches, program.results])
-    # The list grows meanwhile. Recursion would not do, since chains are thousands long.
-    graph = [plain(_members(one)) for one in met]
+    graph = [plain(_members(one)) for one in numbering.met]
     return f"{REVISION}:{hashlib.sha256(repr([whole, graph]).encode()).hexdigest()[:32]}"
 
 

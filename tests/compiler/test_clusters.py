@@ -10,18 +10,14 @@ from product_support import (
     on_gpu,
     plan_of,
     product,
+    projection,
     random_weight,
     wide,
 )
 from support import assert_same, bf16, f32, normal
 
 import mirgen as mg
-from mirgen.backends.cuda.driver import gpu
-from mirgen.compiler.products import kernel as product_kernel
-from mirgen.compiler.products.choosing import choose_products
-from mirgen.compiler.products.family import Rule
 from mirgen.compiler.products.hopper.rules import CLUSTER_SHAPES
-from mirgen.compiler.products.hopper.tiling import HopperTiling
 from mirgen.compiler.products.tiling import Shape
 from mirgen.specs.products import linear
 
@@ -33,32 +29,6 @@ tokens = mg.Dim("tokens")
 ROWS, WEIGHT = mg.Tensor(mg.bf16, tokens, K), mg.Tensor(mg.nvfp4, N, K)
 
 
-@pytest.fixture
-def force(backend, monkeypatch):
-    """Gives the products of operators that are declared afterwards only this tiling."""
-    if backend.name == "cupy" and gpu(0).target.capability != 90:
-        pytest.skip("needs a Hopper GPU")
-
-    def force(shape):
-        def only(problem, launch):
-            tiling = HopperTiling.fit(problem, shape)
-            assert tiling.cluster > 1
-            assert tiling.can_share_tiles(problem)
-            return [Rule(tiling, 0, "forced"), choose_products(problem, launch)[-1]]
-
-        monkeypatch.setattr(product_kernel, "choose_products", only)
-
-    return force
-
-
-def projection(format):
-    @mg.operator(x=ROWS, w=mg.Tensor(format, N, K))
-    def project(x, w):
-        return mg.matmul(x, w).to(mg.bf16)
-
-    return project
-
-
 @on_gpu
 @pytest.mark.parametrize("repeats", [pytest.param(0, marks=pytest.mark.sanitize), 100])
 @pytest.mark.parametrize("shape", CLUSTER_SHAPES, ids=str)
@@ -67,7 +37,7 @@ def test_every_tiling_and_size(backend, force, shape, repeats):
     x, weight = normal(shape.tokens * (40 if repeats else 1) + 3, K), random_weight("nvfp4", N, K)
     placed = backend.put((x, mg.pack(weight)))
     force(shape)
-    project = projection(mg.nvfp4)
+    project = projection(mg.nvfp4, N, K)
     first = backend.get(project(*placed))
     assert_product(first, product(x, weight))
     for _ in range(repeats):
@@ -86,7 +56,7 @@ def test_every_tiling_and_size(backend, force, shape, repeats):
 )
 def test_each_kind_of_weight(backend, force, kind, format, shape):
     force(shape)
-    project, weight = projection(format), random_weight(kind, N, K)
+    project, weight = projection(format, N, K), random_weight(kind, N, K)
     for rows in (0, 1, shape.tokens + 1):
         x = normal(rows, K)
         assert_product(backend.run(project, x, arranged(kind, weight)), product(x, weight))

@@ -122,6 +122,13 @@ def test_a_history_shifts_in_place(backend, axis):
     assert_agrees(backend, shift, history, x, ids)
 
 
+def weighted_norm(length):
+    def body(x, weight):
+        return (x * mg.rsqrt(mg.mean(x * x) + 1e-6) * weight).to(mg.bf16)
+
+    return operator(body, x=mg.Tensor(mg.bf16, tokens, length), weight=mg.Tensor(mg.bf16, length))
+
+
 def layer_norm(length):
     def body(x):
         centred = x - mg.mean(x)
@@ -140,6 +147,25 @@ def test_blocks_share_a_long_row_whatever_the_batch(backend, length):
     assert_agrees(backend, normalize, x)
     expected, own = backend.run(normalize, x), backend.put(shifted(x[1:]))
     assert_same(backend.get(normalize(own, out=own)), expected[1:])
+
+
+@pytest.mark.sanitize
+@pytest.mark.backends("emulator900", "cupy")
+def test_a_long_odd_row_loads_a_batch_before_it_stores_any(backend):
+    """20 turns in batches of 8 leave a short batch, whose last turn passes the end of the row."""
+    x, weight = normal(2, 80_051), normal(80_051)
+    normalize = weighted_norm(80_051)
+    [kernel] = kernels_of(normalize)
+    assert "in_batches<20, 8>" in kernel.source
+    assert_agrees(backend, normalize, x, weight)
+    expected, own = backend.run(normalize, x, weight), backend.put(x.copy())
+    assert_same(backend.get(normalize(own, backend.put(weight), out=own)), expected)
+
+
+def test_only_the_first_row_prefetches_what_all_rows_read():
+    [kernel] = kernels_of(weighted_norm(128))
+    [line] = (one for one in kernel.source.splitlines() if "prefetch_to_l2(args.weight" in one)
+    assert "block < 1 && threadIdx.y == 0" in line
 
 
 @on_kernels

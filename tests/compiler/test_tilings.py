@@ -17,6 +17,7 @@ from product_support import (
     on_gpu,
     plan_of,
     product,
+    projection,
     random_weight,
     scattered_groups,
 )
@@ -24,12 +25,8 @@ from spec_texts import generate, import_package, write_spec
 from support import normal
 
 import mirgen as mg
-from mirgen.backends.cuda.driver import gpu
-from mirgen.compiler.products import kernel as product_kernel
 from mirgen.compiler.products.choosing import choose_products
-from mirgen.compiler.products.family import Rule
 from mirgen.compiler.products.hopper.costs import CARDS
-from mirgen.compiler.products.hopper.tiling import HopperTiling
 from mirgen.compiler.products.hopper.trials import WHOLE_TILES
 from mirgen.compiler.products.problem import Pass, Problem
 from mirgen.ir.dims import evaluate
@@ -166,22 +163,12 @@ def test_groups_around_the_width_of_each_main_loop(backend, kind):
 @on_gpu
 @pytest.mark.parametrize("repeats", [pytest.param(0, marks=pytest.mark.sanitize), 100])
 @pytest.mark.parametrize("tokens", sorted({shape.tokens for shape in WHOLE_TILES}))
-def test_every_tiling_that_tuning_tries(backend, tokens, repeats, monkeypatch):
+def test_every_tiling_that_tuning_tries(backend, tokens, repeats, force):
     """They include every default one, of which a single shape gets only some."""
-    if gpu(0).target.capability != 90:
-        pytest.skip("needs a Hopper GPU")
     x, weight = normal(tokens + 3, K), random_weight("nvfp4", N, K)
     for shape in (one for one in WHOLE_TILES if one.tokens == tokens):
-
-        def only(problem, launch, shape=shape):
-            rule = Rule(HopperTiling.fit(problem, shape), 0, "forced")
-            return [rule, choose_products(problem, launch)[-1]]
-
-        @mg.operator(x=mg.Tensor(mg.bf16, mg.Dim("rows"), K), w=mg.Tensor(mg.nvfp4, N, K))
-        def project(x, w):
-            return mg.matmul(x, w).to(mg.bf16)
-
-        monkeypatch.setattr(product_kernel, "choose_products", only)
+        force(shape)
+        project = projection(mg.nvfp4, N, K)
         y, _ = each_schedule(backend, project, x, mg.pack(weight), repeats=repeats)
         assert_product(y, product(x, weight))
 

@@ -26,6 +26,7 @@ from mirgen.plan.targets import Target
 # Each is as the first release of its version writes it, and must never change.
 SAMPLE = DATA / "tuning_1.json"
 WITH_CLUSTER = SAMPLE.with_name("tuning_2.json")
+WITH_PARTS = SAMPLE.with_name("tuning_3.json")
 NORM = "rms_norm_nvfp4 hidden=5120"
 TILING = {"rows": [1, 8], "hopper": True, "tokens": 8} | dict.fromkeys(
     ("teams", "slots", "split", "units", "blocks"), 1
@@ -57,7 +58,7 @@ def doubling(tmp_path):
     return write_tuning(tmp_path / "t.json", dict.fromkeys(labels, schedule))
 
 
-@pytest.mark.parametrize("sample", [SAMPLE, WITH_CLUSTER], ids=["1", "2"])
+@pytest.mark.parametrize("sample", [SAMPLE, WITH_CLUSTER, WITH_PARTS], ids=["1", "2", "3"])
 def test_each_version_is_written_as_it_was_read(sample):
     assert tuning_text(read_tuning(sample)) == sample.read_text()
 
@@ -67,6 +68,13 @@ def test_a_tuned_cluster_has_a_block_for_each_part_of_a_tile(monkeypatch):
     kernel = chosen(plan_of("linear"), 90, tokens=8)
     assert kernel.schedule == "hopper_8_t1s1k2u2b2c2"
     assert (evaluate(kernel.grid, {"tokens": 8}), kernel.blocks_per_sm) == (2 * 4096 // 64, 0)
+
+
+def test_tuned_parts_pass_their_sums_through_lockers(monkeypatch):
+    monkeypatch.setenv("MIRGEN_TUNING", str(WITH_PARTS))
+    kernel = chosen(plan_of("linear"), 90, tokens=200)
+    assert kernel.schedule == "hopper_128_t2s1k1u2b1p4"
+    assert "lockers" in {one.kind for one in kernel.fields}
 
 
 def test_a_tuned_tiling_serves_only_its_rows_and_target(monkeypatch):
@@ -157,6 +165,11 @@ def test_winners_serve_only_near_their_sizes():
             "sums",
         ),
         ("grouped_matmul", "sm_90a", [TILING | {"groups": 8, "cluster": 2}], "a cluster needs"),
+        ("linear", "sm_90a", [TILING | {"parts": 3}], "parts must be"),
+        ("linear", "sm_80", [TILING | {"hopper": False, "parts": 2}], "parts need"),
+        ("linear", "sm_90a", [TILING | {"parts": 2, "cluster": 2}], "parts need"),
+        ("linear", "sm_90a", [TILING | {"parts": 2, "blocks": 2}], "parts need"),
+        ("grouped_matmul", "sm_90a", [TILING | {"groups": 8, "parts": 2}], "parts need"),
         ("linear", "sm_90a", [TILING | {"units": True}], "units must be"),
         ("linear", "sm_90a", [TILING | {"stages": 1}], "'stages' is not one of"),
         ("linear", "sm_90a", [TILING | {"rows": [8, 1]}], r"\[first, last\]"),
@@ -184,7 +197,7 @@ def test_impossible_contents_are_refused(tmp_path, monkeypatch, words, target, c
         ('["mirgen_tuning"]', "not a tuning file"),
         (SAMPLE.read_text()[:300], "damaged .*line"),
         ('{"mirgen_tuning": ' + "[" * 10**5, "damaged"),
-        ('{"mirgen_tuning": 3, "later": 0}', "version 3"),
+        ('{"mirgen_tuning": 4, "later": 0}', "version 4"),
         ('{"mirgen_tuning": 1, "variants": {"a": {}, "a": {}}}', "twice"),
         ('{"mirgen_tuning": 1, "variants": {"\\u001b[2J": 0}}', r"'\\x1b\[2J': expected an object"),
     ],

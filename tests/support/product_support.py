@@ -9,6 +9,10 @@ from support import bf16, f16, f32, normal
 import mirgen as mg
 from mirgen.backends.cuda.driver import gpu
 from mirgen.backends.emulator.device import Emulator
+from mirgen.compiler.products import kernel as product_kernel
+from mirgen.compiler.products.choosing import choose_products
+from mirgen.compiler.products.family import Rule
+from mirgen.compiler.products.hopper.tiling import HopperTiling
 from mirgen.plan.kernels import Card, choose
 
 everywhere = pytest.mark.backends("reference", "emulator", "emulator900", "cupy")
@@ -143,3 +147,33 @@ def each_schedule(backend, operator, *args, repeats=0, sample=None, **kwargs):
         # Shown if the test fails.
         print("schedule:", name)
         yield first
+
+
+def projection(format, columns, length):
+    """A new operator, which has no plan yet."""
+    rows, weight = mg.Tensor(mg.bf16, mg.Dim("tokens"), length), mg.Tensor(format, columns, length)
+
+    @mg.operator(x=rows, w=weight)
+    def project(x, w):
+        return mg.matmul(x, w).to(mg.bf16)
+
+    return project
+
+
+@pytest.fixture
+def force(backend, monkeypatch):
+    """Gives the products that are planned afterwards one of Hopper's tilings, with these fields."""
+    if backend.name == "cupy" and gpu(0).target.capability != 90:
+        pytest.skip("needs a Hopper GPU")
+
+    def force(shape, **expected):
+        def only(problem, launch):
+            tiling = HopperTiling.fit(problem, shape)
+            assert {name: getattr(tiling, name) for name in expected} == expected
+            assert (tiling.cluster, tiling.parts) == (shape.cluster, shape.parts)
+            assert tiling.can_share_tiles(problem)
+            return [Rule(tiling, 0, "forced"), choose_products(problem, launch)[-1]]
+
+        monkeypatch.setattr(product_kernel, "choose_products", only)
+
+    return force

@@ -7,21 +7,16 @@ from typing import Any
 
 import attrs
 
-from mirgen.ir.graph import Buffer, Node, Program, RowLaunch
+from mirgen.ir.graph import Buffer, Node, Numbering, Program, RowLaunch
 
 
 def fingerprint(program: Program, launch: RowLaunch) -> Hashable:
     """Equal for two launches only if all that a kernel's writer reads of them is equal."""
-    # Nodes and buffers are equal only to themselves, so each stands as its place in `met`.
-    met: list[Node | Buffer] = []
-    places: dict[Node | Buffer, int] = {}
+    numbering = Numbering()
 
     def plain(value: Any) -> object:
         if isinstance(value, Node | Buffer):
-            if value not in places:
-                places[value] = len(met)
-                met.append(value)
-            return places[value]
+            return numbering.place(value)
         if isinstance(value, tuple):
             return tuple(map(plain, value))
         if type(value).__module__ == Node.__module__:
@@ -33,8 +28,9 @@ def fingerprint(program: Program, launch: RowLaunch) -> Hashable:
         return plain(attrs.astuple(value, recurse=False))
 
     stores = plain(launch.stores)
-    # The list grows meanwhile. Recursion would not do, since chains are thousands long.
-    graph = tuple((members(one), isinstance(one, Node) and program.names.get(one)) for one in met)
+    graph = tuple(
+        (members(one), isinstance(one, Node) and program.names.get(one)) for one in numbering.met
+    )
     return (
         program.declaration,
         launch.declaration,

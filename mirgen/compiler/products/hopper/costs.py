@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import math
 
-import attrs
-
 from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.products.tiling import Tiling
 from mirgen.plan.kernels import Card
@@ -106,11 +104,10 @@ class DenseCosts:
     """Waves of tiles, each against the time that its bytes take."""
 
     def __init__(self, problem: Problem, tiling: Tiling, card: Card) -> None:
-        if not isinstance(problem.columns, int):
-            problem = attrs.evolve(problem, columns=_ASSUMED_COLUMNS)
+        columns = problem.columns if isinstance(problem.columns, int) else _ASSUMED_COLUMNS
         self._problem, self._tiling = problem, tiling
         self._multiprocessors, self._bandwidth = card
-        self._across = max(math.ceil(int(problem.columns) / tiling.columns) * problem.jobs, 1)
+        self._across = max(math.ceil(columns / tiling.columns) * problem.jobs, 1)
         self._widths, self._fewest = tiling.widths(problem), tiling.fewest_rows(problem)
 
     def wave(self, rows: int, tiles: float, down: int, share: float = 1) -> float:
