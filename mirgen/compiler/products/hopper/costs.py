@@ -1,7 +1,7 @@
 """Estimates what a Hopper tiling takes, in cycles.
 
 The constants are those of one multiprocessor, which Hopper's GPUs have in common, and are fitted to
-timings on an H200. The number of multiprocessors and the memory's bandwidth come from a Card.
+timings on an H100. The number of multiprocessors and the memory's bandwidth come from a Card.
 """
 
 from __future__ import annotations
@@ -25,28 +25,37 @@ _USABLE = {1: 1, 2: 1, 3: 0.82, 4: 0.85}
 _SHORTEST_SHARED_TILE = 1024
 _ASSUMED_COLUMNS = 4096
 
-_LAUNCH = 4450
-# For each token of a panel: where the epilogue holds up the next tile, and where it does not.
-_STORE, _HELD_STORE = 6.6, 2.6
-_NEW_TILE = 840
+_LAUNCH = 3640
+# A thin block leaves room for the next kernel to start beside it.
+_THIN_LAUNCH = 3100
+# For each KiB of the first stage.
+_FILL = 6.1
+# For each token of a panel: through the staging area, from the registers, and under the next tile.
+_STORE, _LAST_HELD_STORE, _HELD_STORE = 19, 9.3, 4.3
+_NEW_TILE = 500
 # To pass sums on, and then for each token of a panel that a block sends or takes in.
-_IN_CLUSTER, _CLUSTER_SEND = 920, 9.8
-_HANDOVER, _SEND, _RECEIVE = 2350, 10.9, 2.3
+_IN_CLUSTER, _CLUSTER_SEND = 210, 9.3
+_HANDOVER, _SEND, _RECEIVE = 2440, 17, 0.9
 # For a block to work out its stretch of the tiles that are cut.
-_DIVIDING = 740
+_DIVIDING = 940
 # In bytes a cycle: for one multiprocessor alone, for each while all read L2, and for each GB/s.
-_ALONE, _L2, _DRAM = 102, 99, 0.63
+_ALONE, _L2, _DRAM = 110, 116, 0.56
+# What a stage waits to be filled again, if all multiprocessors are reading.
+_LATENCY = 740
+# The blocks of a cluster share their way to memory.
+_CLUSTER_WAIT = 1.22
 # A single warpgroup cannot keep a multiprocessor busy.
-_LONE_WARPGROUP = 1.04
+_LONE_WARPGROUP = 1.8
 # The higher, the better the longest of several bounds hides the others.
-_SHARPNESS = 2.0
-# A quarter of a unit takes the longest of these: each a constant, and so much a token.
-_TENSOR_CORES = (0.2, 0.445)
-_DECODING = (26.4, 0.318)
-_PROMOTING = (7.7, 0.45)
-_TRANSPOSED = (0, 0.63)
-# Where each thread reads the scales of many rows of x: in a dense product, and in a grouped one.
-_SCALE_READING, _GROUP_SCALE_READING = 1.88, 1.35
+_SHARPNESS = 2.5
+# A quarter of a unit takes a constant, and so much a token. These are below what the hardware
+# needs, since the bounds of memory add to them.
+_TENSOR_CORES = (1, 0.41)
+_DECODING = (27.7, 0.315)
+_PROMOTING = (4, 0.57)
+_TRANSPOSED = (0, 0.6)
+# Where each thread reads the scales of many rows of x; and in a grouped product, as a factor.
+_SCALE_READING, _GROUP_SCALE_READING = (21.7, 0.68), 1.35
 # The tokens that cost a grouped tile as much as fetching and decoding its weights does.
 _TILE_OVERHEAD = {"packed": 22, "stored": 32, "plain": 128}
 
@@ -74,9 +83,9 @@ def _step_cycles(problem: Problem, tiling: Tiling, tokens: int) -> float:
     if not tiling.uses_wgmma:
         return {"packed": 26, "stored": 33, "plain": 0}[kind] + 0.65 * tokens
     fixed, each = _PROMOTING if problem.promotes else _TENSOR_CORES
-    if tiling.is_transposed(problem):
-        fixed, each = _TRANSPOSED
-    products = (fixed + each * tokens) * (_SCALE_READING if _reads_scales(problem, tiling) else 1)
+    if problem.passes[0].has_x_scales:
+        fixed, each = _SCALE_READING if _reads_scales(problem, tiling) else _TRANSPOSED
+    products = fixed + each * tokens
     if kind == "plain":
         return products
     return max(_DECODING[0] + _DECODING[1] * tokens, products) + (16 if kind == "stored" else 0)
@@ -123,8 +132,10 @@ class DenseCosts:
         from_dram = (weights / down + x / self._across) / (_DRAM * self._bandwidth)
         from_l2 = (weights + x / tiling.pair) / (_L2 * self._multiprocessors)
         memory = tiles * _longest(from_dram, from_l2)
-        # A block's copies are as fast as the bytes that its ring keeps in flight.
-        waiting = (weights + x) * tiling.blocks_per_sm / _ALONE
+        in_flight = (tiling.stages - 1) * 4 * tiling.units * tiling.sum_panels(problem)
+        latency = _LATENCY * tiles / self._multiprocessors
+        waiting = (weights + x) / _ALONE + latency / in_flight
+        waiting *= _CLUSTER_WAIT if tiling.cluster > 1 else 1
         return share * _steps(problem, tiling) * _longest(own, waiting, memory)
 
     def __call__(self, rows: int) -> float:
@@ -135,7 +146,9 @@ class DenseCosts:
         down = min(filling, math.ceil(rows / self._fewest))
         rows, tiles, panels = math.ceil(rows / down), down * across, tiling.teams * tiling.depth
         sums = tiling.sum_panels(problem) * tiling.tokens
-        first = _LAUNCH + _STORE * panels * rows
+        first = _LAUNCH if tiling.blocks_per_sm == 1 else _THIN_LAUNCH
+        first += _FILL * tiling.stage_bytes(problem) / 1024
+        first += (_LAST_HELD_STORE if tiling.holds else _STORE) * panels * rows
         if tiling.cluster > 1:
             # These blocks are not persistent, so one that had to wait would start from cold.
             if tiles * tiling.cluster > places:
@@ -151,11 +164,17 @@ class DenseCosts:
         if tiling.parts == 1:
             return first + whole
         blocks, stages = min(places, tiles * tiling.parts), tiling.stage_count(problem)
+        if (
+            not rest
+            or math.ceil(rest * stages / blocks) + handover_stages(problem, tiling) >= stages
+        ):
+            return first + _DIVIDING + whole
         share = math.ceil(tiles * stages / blocks) / stages
         # Only the wider tilings keep the tiles of one column in step.
         cut = self.wave(rows, blocks, down if tiling.tokens >= 64 else 1, share) + waves * between
-        cut += _handover_cycles(problem, tiling, math.ceil(blocks / tiles))
-        return first + _DIVIDING + min(cut, whole)
+        return (
+            first + _DIVIDING + cut + _handover_cycles(problem, tiling, math.ceil(blocks / tiles))
+        )
 
 
 def group_cost(problem: Problem, tiling: Tiling, average: int) -> float:

@@ -36,9 +36,10 @@ _MIDDLE = Shape(64, teams=2, units=4)
 _WIDE = (
     Shape(128, teams=2, units=2),
     Shape(128, teams=2, slots=2, units=2),
+    Shape(192, teams=2, units=2),
     Shape(256, teams=2, units=2),
 )
-WHOLE_SHAPES = (*_NARROW, *_THIN, *_ONE_PANEL, _MIDDLE, *_WIDE)
+_WHOLE_SHAPES = (*_NARROW, *_ONE_PANEL, _MIDDLE, *_WIDE)
 # A cluster passes sums on soonest, but only evens out a single wave.
 CLUSTER_SHAPES = (
     *(attrs.evolve(one, cluster=n) for one in (*_NARROW, _ONE_PANEL[0]) for n in (2, 3, 4)),
@@ -135,16 +136,20 @@ def _dense(problem: Problem) -> Iterator[Rule]:
 
 
 def dense_tilings(problem: Problem) -> list[Tiling]:
-    shared = (*CLUSTER_SHAPES, *CUT_SHAPES) if has_long_tiles(problem) else ()
-    tilings = _roomy(problem, [*WHOLE_SHAPES, *promoting_shapes(problem), *shared])
+    """Thin blocks start sooner, but their short stages read memory less well."""
+    others = (*CLUSTER_SHAPES, *CUT_SHAPES) if has_long_tiles(problem) else _THIN
+    tilings = _roomy(problem, [*_WHOLE_SHAPES, *promoting_shapes(problem), *others])
+    if problem.passes[0].decodes:
+        # The widest has too short a stage to hide its decoding, and the next runs slower when cut.
+        tilings = [one for one in tilings if one.tokens <= (192 if one.parts == 1 else 128)]
     return [one for one in tilings if one.can_share_tiles(problem)]
 
 
 def _dense_costs(problem: Problem, tiling: Tiling, card: Card) -> list[float]:
-    """The model does not hold for a tile with room for twice the rows, or one of a few of many."""
+    """The model fails for a tile with room for twice the rows, and for narrow ones in a column."""
     cycles = DenseCosts(problem, tiling, card)
     fewest = tiling.tokens // 2 if tiling.tokens > 8 else 0
-    most = math.inf if tiling.tokens >= 64 else 4 * tiling.tokens
+    most = math.inf if tiling.tokens >= 64 else tiling.tokens
     return [cycles(rows) if fewest < rows <= most else math.inf for rows in _DENSE_ROWS]
 
 

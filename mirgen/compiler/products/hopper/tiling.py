@@ -54,11 +54,11 @@ class HopperTiling(Tiling):
         return self._is_large and is_plain
 
     def _gains_from_a_pair(self, problem: Problem) -> bool:
-        """It saves about 2% with 16-bit weights, nothing with bytes, and slows a decoding loop."""
+        """It saves about 2% in the widest tile of 16-bit weights, and slows every other."""
         own, across = problem.passes[0], self.across(problem)
         return (
             self._is_large
-            and self.tokens > 2 * PANEL
+            and self.tokens == 4 * PANEL
             and problem.groups is None
             and len(problem.passes) == 1
             and (own.bits, own.gathers) == (16, False)
