@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
@@ -18,6 +18,9 @@ EPILOGUE_WIDTH, MAX_SPAN = 8, 128
 # A light epilogue is written out for each of a thread's sums.
 _LIGHT_OPERATIONS = 24
 _SHARED_WORK = REDUCING | SCANS | {Op.FIND_GROUP}
+
+# Of a product's result.
+Axis: TypeAlias = Literal["rows", "columns"]
 
 
 @attrs.frozen
@@ -50,25 +53,34 @@ def jobs_of(launch: RowLaunch) -> list[Job]:
     ]
 
 
-def is_light(job: Job) -> bool:
-    """Whether a thread can work out the results where its sums lie, in many rows of few columns."""
+def light_axes(job: Job) -> frozenset[Axis]:
+    """Those of which a thread may hold many, and yet work out the results where its sums lie."""
     store, first = job.stores[0], job.products[0]
     grouping = first.product.grouping
     own = {grouping.group, grouping.member, grouping.matrix} if grouping else set()
     nodes = reachable([store.value], own | {*job.products})
     by_group = {one.inputs[0] for one in nodes if one.op is Op.GATHER and one.inputs[1] in own}
-    return (
+    is_short = (
         len(job.stores) == 1
         and store.value.shape == first.shape
         and (store.buffer.dtype.kind, store.buffer.dtype.bits) == ("float", 16)
         and sum(one.op in ELEMENTWISE for one in nodes) <= _LIGHT_OPERATIONS
         and not any(one.op in REDUCTIONS for one in nodes)
-        and all(
-            sum(size != 1 for size in one.shape) <= 1 + (one in by_group)
-            for one in nodes
-            if one.op is Op.LOAD
-        )
     )
+    # A load for each of a thread's sums would take longer than the tile's products.
+    sizes = {
+        size
+        for one in nodes
+        if one.op is Op.LOAD
+        for size in one.shape[one in by_group :]
+        if size != 1
+    }
+    rows, columns = first.shape
+    axes: dict[Axis, bool] = {
+        "rows": sizes <= {columns} - {rows},
+        "columns": sizes <= {rows} - {columns},
+    }
+    return frozenset(axis for axis, is_light in axes.items() if is_short and is_light)
 
 
 def row_operands(product: Node) -> list[Node]:

@@ -198,10 +198,12 @@ def test_combine_sums_in_f32_and_in_slot_order(backend):
 
 @pytest.mark.backends("emulator", "cupy")
 @pytest.mark.parametrize(("tokens", "launches"), [(1, 4), (1024, 4), (1025, 6)])
-def test_launch_count_and_no_memset(backend, monkeypatch, tokens, launches):
+def test_launch_count_and_no_memset(backend, monkeypatch, request, tokens, launches):
     device, seen = Gpu if backend.name == "cupy" else Emulator, []
-    # A planned call keeps its launchers, so no other test may have four experts.
-    layer = layer_on(backend, random_experts("nvfp4", experts=4))
+    layer = layer_on(backend, NVFP4)
+    # A planned call keeps its launchers, and serves other sizes too.
+    ops._launch_moe._calls.clear()
+    request.addfinalizer(ops._launch_moe._calls.clear)
     monkeypatch.setattr(device, "launcher", lambda *_: (lambda _: seen.append("launch"), [0] * 7))
     for name in ("clear", "fill", "copy"):
         monkeypatch.setattr(device, name, lambda *_, name=name: seen.append(name))

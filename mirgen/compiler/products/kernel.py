@@ -12,7 +12,7 @@ from mirgen.compiler.cuda.code_size import require_compilable
 from mirgen.compiler.cuda.fields import Fields, pointer_type
 from mirgen.compiler.cuda.library import helper_names
 from mirgen.compiler.cuda.rendering import entry_of, render_cuda
-from mirgen.compiler.fusion import Job, is_light, jobs_of, products_in, reduced_spans, same_rows
+from mirgen.compiler.fusion import Job, jobs_of, light_axes, products_in, reduced_spans, same_rows
 from mirgen.compiler.products.callbacks import Epilogue, HeldEpilogue
 from mirgen.compiler.products.choosing import choose_products
 from mirgen.compiler.products.decoders import (
@@ -45,6 +45,7 @@ def problem_of(launch: RowLaunch) -> Problem:
     jobs = jobs_of(launch)
     first = jobs[0].products[0]
     grouping = first.product.grouping
+    is_one_type = len({one.buffer.dtype for one in launch.stores}) == 1
     return Problem(
         rows=term_of(first.shape[0]),
         columns=term_of(first.shape[1]),
@@ -53,7 +54,7 @@ def problem_of(launch: RowLaunch) -> Problem:
         products=len(jobs[0].products),
         passes=tuple(describe(products) for job in jobs for products in _passes(job)),
         spans=reduced_spans(launch),
-        is_light=all(map(is_light, jobs)) and len({one.buffer.dtype for one in launch.stores}) == 1,
+        light_axes=frozenset.intersection(*map(light_axes, jobs)) if is_one_type else frozenset(),
     )
 
 

@@ -6,7 +6,7 @@ import math
 
 import attrs
 
-from mirgen.compiler.fusion import EPILOGUE_WIDTH
+from mirgen.compiler.fusion import EPILOGUE_WIDTH, Axis
 from mirgen.ir.dims import Term
 from mirgen.ir.packing import PANEL
 
@@ -76,8 +76,9 @@ class Problem:
     passes: tuple[Pass, ...]
     # The runs of neighbouring columns that the epilogue reduces to one value.
     spans: frozenset[int] = frozenset()
-    # Whether each job's epilogue is a short formula for one 16-bit result.
-    is_light: bool = False
+    # Where each job's epilogue is a short formula for one 16-bit result: the axes along which it
+    # loads nothing.
+    light_axes: frozenset[Axis] = frozenset()
 
     @property
     def span(self) -> int:

@@ -40,7 +40,10 @@ class HopperTiling(Tiling):
         tiling = attrs.evolve(super().fit(problem, shape), uses_wgmma=uses_wgmma)
         if tiling._may_hold(problem):
             holding = attrs.evolve(tiling, holds=True, units=shape.units, stages=MAX_STAGES)
-            if (holding := holding.shrunk(problem)).stages >= 3:
+            holding = holding.shrunk(problem)
+            # Scales as stored cost as much to copy for a short stage as for a long one.
+            is_stored = any(one.has_stored_scales for one in problem.passes)
+            if holding.stages >= 3 and not (is_stored and holding.units < tiling.units):
                 tiling = holding
         return attrs.evolve(tiling, pair=2) if tiling._gains_from_a_pair(problem) else tiling
 
@@ -50,8 +53,9 @@ class HopperTiling(Tiling):
         return self.tokens >= 64 and self.teams > 1 and shares == 1
 
     def _may_hold(self, problem: Problem) -> bool:
-        is_plain = problem.is_light and (problem.width, problem.span) == (EPILOGUE_WIDTH, 1)
-        return self._is_large and is_plain
+        many = "columns" if self.is_transposed(problem) else "rows"
+        is_plain = (problem.width, problem.span) == (EPILOGUE_WIDTH, 1)
+        return self._is_large and is_plain and many in problem.light_axes
 
     def _gains_from_a_pair(self, problem: Problem) -> bool:
         """It saves about 2% in the widest tile of 16-bit weights, and slows every other."""
@@ -103,6 +107,7 @@ class HopperTiling(Tiling):
             and problem.groups is None
             and problem.passes[0].decodes
             and not problem.promotes,
+            "steps": 1 if self.depth * problem.products > 1 else 2,
             "handover": handover_stages(problem, self),
             "strips_a_stage": min(max(math.ceil(self._strips / self.stage_count(problem)), 2), 4),
         }
@@ -187,8 +192,8 @@ class HopperTiling(Tiling):
             return self._small_group_widths(problem)
         if len(problem.passes) > 1 or tokens < 64 or self.cluster > 1:
             return (tokens,)
-        # Below half, a smaller tiling serves better.
-        step = 16 if tokens > 64 else 8
+        # Below half, a smaller tiling serves better. INT8 has no wgmma for 40 or 56.
+        step = 16 if tokens > 64 or problem.promotes else 8
         widths = tuple(range(tokens // 2 // step * step + step, tokens + 1, step))
         return widths if problem.groups is None else widths[-4:]
 
