@@ -7,7 +7,7 @@
 // Needs addresses and strides that are multiples of 16 bytes.
 // Body:   from line 678, after the helpers that it calls.
 
-namespace mirgen::linear_e1a2b875 {
+namespace mirgen::linear_b8bca5b4 {
 
 #if __CUDA_ARCH__ >= 890 && !defined(SOFTWARE_CVT)
 #define HAS_FP8_CVT 1
@@ -1066,7 +1066,7 @@ __device__ inline void start_units(UnitReader<Pass>& reader, Stage<Pass> stage, 
     wgmma_commit();
   } else {
     // STEPS steps are decoded while the tensor cores read the ones before them.
-    constexpr int STEPS = OWN > 1 ? 1 : 2;
+    constexpr int STEPS = 2;
     typename Pass::Unit units[OWN];
     reader.read(stage, number, first, units);
     UNROLL for (int step = 0; step < 4 * COUNT; step += STEPS) {
@@ -1236,4 +1236,4 @@ linear_kernel(const __grid_constant__ Arguments args) {
   }
 }
 
-}  // namespace mirgen::linear_e1a2b875
+}  // namespace mirgen::linear_b8bca5b4

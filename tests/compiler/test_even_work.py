@@ -161,3 +161,20 @@ def test_a_card_gets_the_rules_of_the_nearest_that_is_known():
 
     assert schedule(132, 4814) == schedule(132, 4000) == "tma_64x8_split2_cluster2"
     assert "cluster" not in schedule(114, 2039)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "bias", "holds"),
+    [
+        (mg.bf16, mg.bf16, mg.bf16, True),
+        (mg.fp8_row, mg.fp8_row, None, False),
+        (mg.fp8_group128, mg.fp8_block128, None, True),
+        (mg.fp8_group128, mg.fp8_block128, mg.bf16, False),
+    ],
+    ids=str,
+)
+def test_results_are_not_held_where_each_sum_would_need_a_load(x, weight, bias, holds):
+    """A thread has many rows of few columns, but the reverse in block FP8."""
+    settings = {"in_features": 8192, "out_features": 8192, "x": x, "weight": weight, "bias": bias}
+    plan = linear._launcher.variant(linear._launcher.declaration.complete(settings)).plan
+    assert ("struct Held" in chosen(plan, 90, tokens=256).source) == holds

@@ -162,6 +162,12 @@ def test_a_long_odd_row_loads_a_batch_before_it_stores_any(backend):
     assert_same(backend.get(normalize(own, backend.put(weight), out=own)), expected)
 
 
+@pytest.mark.parametrize("name", ["dequantize", "paired_grouped_matmul"])
+def test_a_thread_that_decodes_takes_32_values(name):
+    kernel = getattr(ops, f"_launch_{name}").listed_variants[0].plan.kernels[0]
+    assert "each thread takes 32 values" in kernel.reason
+
+
 def test_only_the_first_row_prefetches_what_all_rows_read():
     [kernel] = kernels_of(weighted_norm(128))
     [line] = (one for one in kernel.source.splitlines() if "prefetch_to_l2(args.weight" in one)

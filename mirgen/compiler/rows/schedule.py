@@ -19,7 +19,7 @@ _VALUES_PER_THREAD = 32
 # Beyond this a row would spill out of the 64 registers that a full block leaves each thread.
 _MAX_RESIDENT_VALUES = 32
 _BLOCK_THREADS = 128
-# With no reduction to share, small shares spread a few rows over the GPU at no cost.
+# Where nothing calls for large shares, small ones spread a few rows over the GPU at no cost.
 _INDEPENDENT_VALUES = 16
 # A loop of unknown length waits for memory in each turn, so a row gets about this many threads.
 _LOOPING_THREADS, _LOOPING_VECTOR = 4096, 4
@@ -132,7 +132,7 @@ def choose_rows(launch: RowLaunch, may_slice: bool = True) -> RowSchedule:
         )
     slicings = [1]
     if may_slice and not coupled and not asked.threads_per_row:
-        is_small = looping or not any(node.op in REDUCTIONS for node in nodes)
+        is_small = looping or not _wants_large_shares(nodes)
         slicings = _slicings(length, share if is_small else 2 * _VALUES_PER_THREAD)
     threads, slices = min(
         ((threads, slices) for slices in slicings for threads in candidates),
@@ -210,12 +210,22 @@ def _spans_warps(nodes: Sequence[Node], width: int) -> bool:
     return any(reduces_neighbours(one) and int(one.reduced_size) > WARP * width for one in nodes)
 
 
+def _wants_large_shares(nodes: Sequence[Node]) -> bool:
+    """Each thread pays for a reduction or a search, and a small share of codes is few bytes."""
+    return any(
+        node.op in REDUCTIONS
+        or node.op is Op.FIND_GROUP
+        or (node.op is Op.LOAD and node.dtype.bits <= 8)
+        for node in nodes
+    )
+
+
 def _share(length: int, width: int, nodes: Sequence[Node]) -> int:
     """The values that a thread would best take. Narrow loads need more of them in flight."""
     if length < _LONG_ROW:
         return min(_VALUES_PER_THREAD, 4 * width)
     loads = [one for one in nodes if one.op is Op.LOAD and 2 * static_size(one.shape) >= length]
-    if any(node.op in REDUCTIONS for node in nodes):
+    if _wants_large_shares(nodes):
         narrow = max(_NARROW_VALUES // max(len(loads), 1), _NARROW_VALUES // 4)
         return narrow * width if width <= _NARROW else min(_VALUES_PER_THREAD, 4 * width)
     is_light = width > _NARROW and sum(bool(run_time_axes(one.shape)) for one in loads) < 2

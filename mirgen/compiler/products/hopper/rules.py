@@ -139,10 +139,13 @@ def dense_tilings(problem: Problem) -> list[Tiling]:
     """Thin blocks start sooner, but their short stages read memory less well."""
     others = (*CLUSTER_SHAPES, *CUT_SHAPES) if has_long_tiles(problem) else _THIN
     tilings = _roomy(problem, [*_WHOLE_SHAPES, *promoting_shapes(problem), *others])
-    if problem.passes[0].decodes:
-        # The widest has too short a stage to hide its decoding, and the next runs slower when cut.
-        tilings = [one for one in tilings if one.tokens <= (192 if one.parts == 1 else 128)]
-    return [one for one in tilings if one.can_share_tiles(problem)]
+    return [one for one in tilings if one.can_share_tiles(problem) and _pays(problem, one)]
+
+
+def _pays(problem: Problem, tiling: Tiling) -> bool:
+    """A second panel leaves too few registers to decode or to promote."""
+    is_busy = problem.promotes or problem.passes[0].decodes
+    return tiling.depth == 1 or not is_busy or tiling.is_transposed(problem)
 
 
 def _dense_costs(problem: Problem, tiling: Tiling, card: Card) -> list[float]:

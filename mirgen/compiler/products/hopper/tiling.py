@@ -102,12 +102,14 @@ class HopperTiling(Tiling):
             and self.tokens >= 64
             and self.teams > self.split == self.cluster == 1,
             "control_bytes": _CONTROL_BYTES,
-            # Decoding then goes on under the last products, but a stage is freed later.
+            # Decoding then goes on under the last products, but a stage is freed later. With scales
+            # from global memory, ptxas would wait for each product.
             "runs_on": self.tokens >= 128
             and problem.groups is None
-            and problem.passes[0].decodes
+            and all(one.decodes and one.block for one in problem.passes)
             and not problem.promotes,
-            "steps": 1 if self.depth * problem.products > 1 else 2,
+            # Of a unit's four, those that are decoded at once. Many sums leave room for only one.
+            "steps": 1 if self.depth * problem.products > 1 or self.tokens > 128 else 2,
             "handover": handover_stages(problem, self),
             "strips_a_stage": min(max(math.ceil(self._strips / self.stage_count(problem)), 2), 4),
         }
