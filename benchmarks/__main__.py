@@ -6,11 +6,9 @@ import sys
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.publishing import publish
+from benchmarks.publishing import SUITES, publish
 from benchmarks.results import Results, load
 from benchmarks.selection import Selection
-
-SUITES = ("rows", "fusions", "host", "products", "moe", "formats", "decode", "everyday", "sweep")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -23,10 +21,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     parser.add_argument(
         "--publish",
-        type=page_at,
-        metavar="PAGE",
-        help="rewrite the Results section of this .md file, or of performance.md in this folder, "
-        "and put the JSON and the chart beside it",
+        type=Path,
+        metavar="FOLDER",
+        help="rewrite the results in the performance pages there, with their JSON and charts",
     )
     parser.add_argument(
         "--from",
@@ -42,10 +39,6 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.saved and (arguments.suites or arguments.only or arguments.no_peers):
         parser.error("--from reports a whole run, so it takes no suite, --only or --no-peers")
     return arguments
-
-
-def page_at(text: str) -> Path:
-    return Path(text) if text.endswith(".md") else Path(text, "performance.md")
 
 
 def measure(arguments: argparse.Namespace, files: list[Path]) -> Results:
@@ -78,18 +71,18 @@ def recall(saved: Path, files: list[Path]) -> Results:
 
 def main() -> None:
     arguments = parse_arguments()
-    page = arguments.publish
-    files = [file for file in (arguments.json, page and page.with_suffix(".json")) if file]
+    folder = arguments.publish
+    files = [file for file in (arguments.json, folder and folder / "performance.json") if file]
     results = recall(arguments.saved, files) if arguments.saved else measure(arguments, files)
     if not results.rows:
         sys.exit("No case was selected.")
-    if page:
+    if folder:
         try:
-            publish(results, page)
+            publish(results, folder)
         except ImportError:
             sys.exit(
-                "The page and the JSON are written, but the chart needs matplotlib. Where that is "
-                f"installed, run: python -m benchmarks --from {files[-1]} --publish {page}"
+                "The pages and the JSON are written, but a chart needs matplotlib. Where that is "
+                f"installed, run: python -m benchmarks --from {files[-1]} --publish {folder}"
             )
     sys.exit(any(row.failures for row in results.rows))
 

@@ -70,6 +70,7 @@ class Table:
     # The column that mirgen's speed is given against, or the `better_of` several.
     rival: str
     means: Sequence[Mean] = ()
+    suite: str = ""
 
     @property
     def columns(self) -> list[str]:

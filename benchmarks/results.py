@@ -43,6 +43,7 @@ class Heading:
     columns: list[str]
     rival: str = ""
     means: list[Mean] = attrs.field(factory=list)
+    suite: str = ""
 
 
 @attrs.define

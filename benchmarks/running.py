@@ -50,7 +50,9 @@ def run(selection: Selection, with_host: bool, files: Sequence[Path]) -> Results
         elapsed = time.perf_counter() - started
         print(f"{report.limits_line(results.limits)} Compiled in {elapsed:.0f} s.", flush=True)
         for number, table in enumerate(tables):
-            heading = Heading(table.title, table.columns, table.rival, list(table.means))
+            heading = Heading(
+                table.title, table.columns, table.rival, list(table.means), table.suite
+            )
             run_table(heading, measure_table(table, number, limits, failures))
     if with_host:
         run_table(host.HEADING, host.run(selection))

@@ -23,7 +23,7 @@ class Selection:
 @cache
 def select_tables(selection: Selection) -> Sequence[Table]:
     tables = [
-        attrs.evolve(table, cases=_select_cases(table, selection))
+        attrs.evolve(table, cases=_select_cases(table, selection), suite=suite)
         for suite in selection.suites
         for table in importlib.import_module(f"benchmarks.suites.{suite}").tables()
     ]

@@ -22,7 +22,7 @@ from benchmarks.token_counts import POOL_TOKENS, Subject, time_repeated_and_new
 from mirgen import ops
 from mirgen.layers import Linear, MoE
 
-HEADING = Heading("Host time", [HOST])
+HEADING = Heading("Host time", [HOST], suite="host")
 
 _HIDDEN = 4096
 # Few enough that the driver's queue never fills and makes the host wait.

@@ -77,9 +77,9 @@ def test_only_the_results_section_is_rewritten(saved, tmp_path):
     page = tmp_path / "performance.md"
     page.write_text(f"{BEFORE}## Results\n\n### Old\n\nFigures.\n{AFTER}")
     for source in (saved, page.with_suffix(".json")):
-        run = benchmarks("--from", source, "--publish", page, without=("torch", "matplotlib"))
+        run = benchmarks("--from", source, "--publish", tmp_path, without=("torch", "matplotlib"))
         assert run.returncode == 1
-        assert "the chart needs matplotlib" in run.stderr
+        assert "a chart needs matplotlib" in run.stderr
         assert page.read_text(encoding="utf-8") == BEFORE + SECTION + AFTER
         assert page.with_suffix(".json").read_text() == saved.read_text()
 
@@ -132,11 +132,13 @@ def test_a_run_that_an_earlier_release_saved_gives_the_same_report(saved):
     assert benchmarks("--from", saved).stdout == expected
 
 
-@pytest.mark.parametrize("page", ["performance", "performance-formats"])
-def test_the_manual_shows_the_run_that_is_saved_beside_it(page):
-    report = benchmarks("--from", ROOT / f"docs/{page}.json").stdout
-    tables = report[report.index("\n### ") :]
-    assert tables in (ROOT / f"docs/{page}.md").read_text("utf-8")
+def test_the_manual_shows_the_run_that_is_saved_beside_it(tmp_path):
+    pages = {page.name: page.read_bytes() for page in ROOT.glob("docs/performance*.md")}
+    saved = ROOT / "docs/performance.json"
+    benchmarks("--from", saved, "--publish", tmp_path, without=("torch", "matplotlib"))
+    assert {page.name for page in tmp_path.glob("*.md")} == set(pages)
+    for name, text in pages.items():
+        assert (tmp_path / name).read_bytes().removeprefix(b"# Performance\n") in text
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"card": "", "versions": {}, "rows": []}'])

@@ -78,6 +78,9 @@ def test_default_tilings_fit_and_serve_every_row_count(columns, length, groups):
                 one
             )
             assert 64 * one.depth * one.crew(problem) % problem.span == 0, one
+            if problem.promotes and one.uses_wgmma:
+                # The only widths of INT8's wgmma.
+                assert all(n <= 24 or n % 16 == 0 for n in one.widths(problem)), one
             assert one.teams % one.crew(problem) == 0, one
         for target, card, rows in itertools.product((80, 90), CARDS, (0, 1, 300, 2**31 - 1)):
             sizes = {"rows": rows, "groups": 8, "n": 4096}
