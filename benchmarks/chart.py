@@ -39,7 +39,7 @@ def panels_of(results: Results) -> dict[str, dict[int, dict[str, float]]]:
 def sweeps_of(results: Results) -> dict[str, dict[int, float]]:
     """mirgen's speed against the best peer in each table of the sweep, by token count."""
     sweeps = {
-        f"{table.title}, against {table.rival}": {
+        f"{table.title}\nagainst {table.rival}": {
             int(match[1]): ratio
             for row in results.rows
             if row.table == table.title and (match := re.fullmatch(r"sweep .* T=(\d+)", row.name))
