@@ -3,12 +3,15 @@
 import argparse
 import importlib.util
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks import report
 from benchmarks.publishing import SUITES, publish
 from benchmarks.results import Results, load
 from benchmarks.selection import Selection
+
+_SAVED = "performance.json"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,7 +41,17 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"there is no suite {suite!r}; choose from {', '.join(SUITES)}")
     if arguments.saved and (arguments.suites or arguments.only or arguments.no_peers):
         parser.error("--from reports a whole run, so it takes no suite, --only or --no-peers")
+    if arguments.publish and arguments.publish.is_file():
+        parser.error(f"--publish takes a folder, and {arguments.publish} is a file")
     return arguments
+
+
+def require_whole(folder: Path | None, suites: Iterable[str]) -> None:
+    """The pages of a folder share one run, which a part of another cannot replace."""
+    if folder and (saved := folder / _SAVED).exists():
+        if lost := {one.suite for one in read(saved).tables} - set(suites):
+            names = ", ".join(sorted(lost))
+            sys.exit(f"{saved} also holds {names}; run those too, or publish to another folder.")
 
 
 def measure(arguments: argparse.Namespace, files: list[Path]) -> Results:
@@ -48,6 +61,7 @@ def measure(arguments: argparse.Namespace, files: list[Path]) -> Results:
     from benchmarks.running import run
 
     suites = arguments.suites or SUITES
+    require_whole(arguments.publish, suites)
     selection = Selection(
         tuple(suite for suite in suites if suite != "host"),
         tuple(arguments.only or [""]),
@@ -56,13 +70,19 @@ def measure(arguments: argparse.Namespace, files: list[Path]) -> Results:
     return run(selection, "host" in suites, files)
 
 
-def recall(saved: Path, files: list[Path]) -> Results:
+def read(saved: Path) -> Results:
     try:
         results = load(saved)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         sys.exit(f"Cannot read the results in {saved}: {error}")
     if not results.tables:
         sys.exit(f"{saved} lists no tables; measure again.")
+    return results
+
+
+def recall(arguments: argparse.Namespace, files: list[Path]) -> Results:
+    results = read(arguments.saved)
+    require_whole(arguments.publish, (one.suite for one in results.tables))
     for file in files:
         results.save(file)
     print(*report.all_lines(results), sep="\n")
@@ -72,8 +92,8 @@ def recall(saved: Path, files: list[Path]) -> Results:
 def main() -> None:
     arguments = parse_arguments()
     folder = arguments.publish
-    files = [file for file in (arguments.json, folder and folder / "performance.json") if file]
-    results = recall(arguments.saved, files) if arguments.saved else measure(arguments, files)
+    files = [file for file in (arguments.json, folder and folder / _SAVED) if file]
+    results = recall(arguments, files) if arguments.saved else measure(arguments, files)
     if not results.rows:
         sys.exit("No case was selected.")
     if folder:

@@ -36,10 +36,7 @@ def publish(results: Results, folder: Path) -> None:
 
 def _by_page(results: Results) -> Iterator[tuple[str, Results]]:
     for name, suites in _PAGES.items():
-        # Earlier releases saved no suite, and had only the first page.
-        tables = [
-            one for suite in suites for one in results.tables if (one.suite or SUITES[0]) == suite
-        ]
+        tables = [one for suite in suites for one in results.tables if one.suite == suite]
         titles = {one.title for one in tables}
         if rows := [row for row in results.rows if row.table in titles]:
             yield name, attrs.evolve(results, tables=tables, rows=rows)

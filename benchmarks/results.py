@@ -43,7 +43,8 @@ class Heading:
     columns: list[str]
     rival: str = ""
     means: list[Mean] = attrs.field(factory=list)
-    suite: str = ""
+    # The first release saved none, and had only the page of this one.
+    suite: str = "rows"
 
 
 @attrs.define

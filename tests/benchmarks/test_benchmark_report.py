@@ -141,6 +141,15 @@ def test_the_manual_shows_the_run_that_is_saved_beside_it(tmp_path):
         assert (tmp_path / name).read_bytes().removeprefix(b"# Performance\n") in text
 
 
+def test_a_part_of_a_run_does_not_replace_a_whole_one(saved, tmp_path):
+    whole = (ROOT / "docs/performance.json").read_bytes()
+    (tmp_path / "performance.json").write_bytes(whole)
+    run = benchmarks("--from", saved, "--publish", tmp_path)
+    assert run.returncode == 1
+    assert "also holds decode, everyday" in run.stderr
+    assert (tmp_path / "performance.json").read_bytes() == whole
+
+
 @pytest.mark.parametrize("text", ["{", "[]", '{"card": "", "versions": {}, "rows": []}'])
 def test_a_file_that_is_no_run_leaves_the_page_alone(tmp_path, text):
     (tmp_path / "run.json").write_text(text)
