@@ -48,10 +48,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def require_whole(folder: Path | None, suites: Iterable[str]) -> None:
     """The pages of a folder share one run, which a part of another cannot replace."""
-    if folder and (saved := folder / _SAVED).exists():
-        if lost := {one.suite for one in read(saved).tables} - set(suites):
-            names = ", ".join(sorted(lost))
-            sys.exit(f"{saved} also holds {names}; run those too, or publish to another folder.")
+    if not folder or not (saved := folder / _SAVED).exists():
+        return
+    if lost := ", ".join(sorted({one.suite for one in read(saved).tables} - set(suites))):
+        sys.exit(f"{saved} also holds {lost}; run those too, or publish to another folder.")
 
 
 def measure(arguments: argparse.Namespace, files: list[Path]) -> Results:

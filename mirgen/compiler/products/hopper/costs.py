@@ -7,6 +7,7 @@ timings on an H100. The number of multiprocessors and the memory's bandwidth com
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.products.tiling import Tiling
@@ -101,6 +102,7 @@ def _handover_cycles(problem: Problem, tiling: Tiling, senders: float = 1) -> fl
     return _HANDOVER + (_SEND + _RECEIVE * senders) * tiling.sum_panels(problem) * tiling.tokens
 
 
+@lru_cache(maxsize=64)
 def handover_stages(problem: Problem, tiling: Tiling) -> int:
     """What cutting a tile along K costs, in the stages of a block that has memory to itself."""
     alone = DenseCosts(problem, tiling, max(CARDS)).wave(tiling.tokens, tiles=1, down=1)
