@@ -18,10 +18,10 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: dev
-	$(BIN)/pytest -n auto -m 'not slow'
+	$(BIN)/pytest -n auto --dist worksteal -m 'not slow'
 
 test-slow: dev
-	$(BIN)/pytest -n auto -m slow
+	$(BIN)/pytest -n auto --dist worksteal -m slow
 
 test-vllm: dev
 	test -e $(VLLM_ENV)/bin/python || $(BIN)/uv venv --quiet --python $(BIN)/python $(VLLM_ENV)

@@ -47,7 +47,7 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("publish", [as_wheel, as_git_url])
+@pytest.mark.parametrize("publish", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.slow)])
 def test_an_installed_copy_does_the_main_job(tmp_path, publish):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()

@@ -16,7 +16,9 @@ SEEDS = range(int(os.environ.get("MIRGEN_TEST_SEEDS", "60")))
 
 
 @pytest.mark.backends("emulator", "cupy")
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(one, marks=[pytest.mark.slow] * (one >= 12)) for one in SEEDS]
+)
 def test_kernel_agrees_with_reference(backend, seed):
     device = EMULATOR if backend.name == "emulator" else Gpu()
     launcher = random_operator(seed)._launcher

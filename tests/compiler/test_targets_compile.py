@@ -5,12 +5,10 @@ from mirgen.cli.selection import launchers_in, pick_variant
 from mirgen.plan.targets import TARGETS
 
 VARIANTS = [variant for launcher in launchers_in(None) for variant in launcher.listed_variants]
-MARKED_TARGETS = [
-    pytest.param(one, marks=[] if one.capability == 90 else [pytest.mark.slow]) for one in TARGETS
-]
 
 
-@pytest.mark.parametrize("target", MARKED_TARGETS, ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.label)
 def test_a_stock_variant_stays_in_registers(variant, target):
     # Several rules may share a kernel.

@@ -90,6 +90,7 @@ def test_scattered_groups_are_refused(backend, tmp_path, family):
         open_decoder(quantized, backend)
 
 
+@pytest.mark.slow
 def test_it_needs_no_pytorch_to_answer_as_transformers_does():
     name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "Name a river in Egypt."
     try:

@@ -15,6 +15,7 @@ EXAMPLE = ROOT / "examples" / "expert_parallel.py"
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
+@pytest.mark.slow
 @pytest.mark.backends("torch_cpu", "torch")
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_several_ranks_match_one(backend, ranks, tmp_path):

@@ -56,6 +56,7 @@ def reference_spec(tmp_path):
     return tmp_path / "manual.py"
 
 
+@pytest.mark.slow
 @pytest.mark.backends("emulator")
 def test_tutorial_commands_run(backend, tmp_path):
     write_named(tmp_path, blocks("tutorial.md", "python"))

@@ -199,6 +199,7 @@ def outcome(model, folder):
     return experts_match(checkpoint, model), router_matches(checkpoint.config, model)
 
 
+@pytest.mark.slow
 @each_package
 def test_a_checkpoint_matches_or_is_refused(package, tmp_path):
     for config_class in families.moe_config_classes(package):
@@ -257,6 +258,7 @@ def converts(original):
     return not left
 
 
+@pytest.mark.slow
 @each_package
 def test_a_model_converts_or_is_refused(package):
     for config_class in families.moe_config_classes(package):

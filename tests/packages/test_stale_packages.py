@@ -187,6 +187,7 @@ def listing(width):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("existed", [False, True])
 def test_a_killed_generate_never_blocks_the_next(tmp_path, existed):
     spec, folder = tmp_path / "spec.py", tmp_path / "kernels"
