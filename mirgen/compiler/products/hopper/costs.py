@@ -83,10 +83,10 @@ def _step_cycles(problem: Problem, tiling: Tiling, tokens: int) -> float:
     kind = weight_kind(problem)
     if not tiling.uses_wgmma:
         return {"packed": 26, "stored": 33, "plain": 0}[kind] + 0.65 * tokens
-    fixed, each = _PROMOTING if problem.promotes else _TENSOR_CORES
+    line: tuple[float, float] = _PROMOTING if problem.promotes else _TENSOR_CORES
     if problem.passes[0].has_x_scales:
-        fixed, each = _SCALE_READING if _reads_scales(problem, tiling) else _TRANSPOSED
-    products = fixed + each * tokens
+        line = _SCALE_READING if _reads_scales(problem, tiling) else _TRANSPOSED
+    products = line[0] + line[1] * tokens
     if kind == "plain":
         return products
     return max(_DECODING[0] + _DECODING[1] * tokens, products) + (16 if kind == "stored" else 0)
@@ -148,7 +148,7 @@ class DenseCosts:
         down = min(filling, math.ceil(rows / self._fewest))
         rows, tiles, panels = math.ceil(rows / down), down * across, tiling.teams * tiling.depth
         sums = tiling.sum_panels(problem) * tiling.tokens
-        first = _LAUNCH if tiling.blocks_per_sm == 1 else _THIN_LAUNCH
+        first: float = _LAUNCH if tiling.blocks_per_sm == 1 else _THIN_LAUNCH
         first += _FILL * tiling.stage_bytes(problem) / 1024
         first += (_LAST_HELD_STORE if tiling.holds else _STORE) * panels * rows
         if tiling.cluster > 1:
