@@ -98,7 +98,9 @@ def test_a_sweep_is_drawn_as_speeds_against_its_peer(saved, tmp_path):
     pytest.importorskip("matplotlib")
     saved.write_text(saved.read_text().replace("dense nvfp4", "sweep 64x64 nvfp4"))
     benchmarks("--from", saved, "--publish", tmp_path).check_returncode()
-    assert "against Humming" in (tmp_path / "performance.svg").read_text("utf-8")
+    chart = (tmp_path / "performance.svg").read_text("utf-8")
+    assert ">Products<" in chart
+    assert ">against Humming<" in chart
 
 
 def test_a_failure_is_named_under_its_table(saved):

@@ -5,7 +5,6 @@ import ctypes
 import numpy as np
 import pytest
 from product_support import (
-    H200,
     N,
     arranged,
     assert_product,
@@ -20,6 +19,7 @@ from support import assert_same, bf16, normal
 
 import mirgen as mg
 from mirgen.backends.emulator.device import Emulator
+from mirgen.compiler.products.hopper.costs import H200
 from mirgen.compiler.products.hopper.rules import CUT_SHAPES
 from mirgen.compiler.products.tiling import Shape
 from mirgen.ir.dims import evaluate

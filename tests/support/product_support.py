@@ -12,15 +12,15 @@ from mirgen.backends.emulator.device import Emulator
 from mirgen.compiler.products import kernel as product_kernel
 from mirgen.compiler.products.choosing import choose_products
 from mirgen.compiler.products.family import Rule
+from mirgen.compiler.products.hopper.costs import H200
 from mirgen.compiler.products.hopper.tiling import HopperTiling
-from mirgen.plan.kernels import Card, choose
+from mirgen.plan.kernels import choose
 
 everywhere = pytest.mark.backends("reference", "emulator", "emulator900", "cupy")
 on_gpu = pytest.mark.backends("cupy")
 
 # Neither is whole tiles. Tests share them, since each size is another kernel to compile.
 N, K = 203, 352
-H200 = Card(132, 4800)
 FORMATS = {"nvfp4": mg.nvfp4, "mxfp4": mg.mxfp4, "mxfp8": mg.mxfp8}
 
 

@@ -119,8 +119,7 @@ class Callbacks:
                 statement.conditions.append(f"{chunk} % {run // width} == 0")
             statements.append(statement)
         _lower(lowering, [node for store in stores for node in store.roots], known)
-        sums = [known[node] for node in gains]
-        products = [one for one in locals.all if one.definition in sums]
+        products = _holders(locals, [known[node] for node in gains])
         live = locals.scalar(
             "live", "bool", f"{own_chunk} < chunks && batch.token() < tokens", spread
         )
@@ -128,11 +127,9 @@ class Callbacks:
         fetch = locals.routine(Routine(head=("batch.fetch(products);",)))
         result = locals.routine(Routine(variable=loop, body=body))
         emitter = _emitter(locals, [fetch, result])
-        loads = [local for local in emitter.order if local.words]
-        varying = emitter.dependents([own_row, own_chunk, *products])
-        for_tile = emitter.lines(emitter.ahead((one for one in loads if one not in varying), ""))
+        for_tile, varying = _split_loads(emitter, [own_row, own_chunk, *products])
         comment = "Loads go first, and land while the sums change hands."
-        early = emitter.ahead((one for one in loads if one in varying), comment)
+        early = emitter.ahead(varying, comment)
         return Epilogue(for_tile, emitter.lines([*early, fetch, result]))
 
     def held_epilogue(self, store: Store, gains: Mapping[Node, int]) -> HeldEpilogue:
@@ -145,13 +142,8 @@ class Callbacks:
         root = value.inputs[0] if is_rounded else value
         result = locals.routine(Routine(body=(f"return {lowering.fragment(root, position, 1)};",)))
         _lower(lowering, [root], known)
-        sums = [known[node] for node in gains]
-        emitter = _emitter(locals, [result])
-        varying = emitter.dependents(
-            [*given, *(one for one in locals.all if one.definition in sums)]
-        )
-        fixed = [one for one in emitter.order if one.words and one not in varying]
-        for_tile = emitter.lines(emitter.ahead(fixed, ""))
+        emitter, products = _emitter(locals, [result]), _holders(locals, [known[n] for n in gains])
+        for_tile, _ = _split_loads(emitter, [*given, *products])
         type = stored_type(store.buffer.dtype)
         return HeldEpilogue(type, for_tile, emitter.lines([result]), self._place(store, gains))
 
@@ -195,6 +187,17 @@ def _known(gains: Mapping[Node, int], sums: str) -> dict[Node, Formula]:
         known[grouping.matrix] = Formula("i64(tile.matrix)")
         known[grouping.member] = Formula("true")
     return known
+
+
+def _holders(locals: Locals, formulas: Sequence[Formula]) -> list[Local]:
+    return [one for one in locals.all if one.definition in formulas]
+
+
+def _split_loads(emitter: Emitter, changing: Sequence[Local]) -> tuple[list[str], list[Local]]:
+    """The statements of the loads that hold for a whole tile, and the other loads."""
+    loads, varying = [one for one in emitter.order if one.words], emitter.dependents(changing)
+    for_tile = emitter.lines(emitter.ahead((one for one in loads if one not in varying), ""))
+    return for_tile, [one for one in loads if one in varying]
 
 
 def _returning(

@@ -13,12 +13,8 @@ from mirgen.compiler.products.problem import Problem
 from mirgen.compiler.products.tiling import Tiling
 from mirgen.plan.kernels import Card
 
-# Each with its name, and with how much a loss on it counts toward compiling one more kernel.
-CARDS = {
-    Card(132, 4800): ("H200", 1),
-    Card(132, 3350): ("H100", 1),
-    Card(114, 2000): ("H100 PCIe", 0.25),
-}
+H200, H100, H100_PCIE = Card(132, 4800), Card(132, 3350), Card(114, 2000)
+CARDS = {H200: "H200", H100: "H100", H100_PCIE: "H100 PCIe"}
 # The share of the multiprocessors that clusters of each size get to themselves. One cannot span two
 # of the GPU's processing clusters, whose sizes vary from chip to chip, so 3 and 4 leave a margin.
 _USABLE = {1: 1, 2: 1, 3: 0.82, 4: 0.85}
@@ -105,7 +101,7 @@ def _handover_cycles(problem: Problem, tiling: Tiling, senders: float = 1) -> fl
 @lru_cache(maxsize=64)
 def handover_stages(problem: Problem, tiling: Tiling) -> int:
     """What cutting a tile along K costs, in the stages of a block that has memory to itself."""
-    alone = DenseCosts(problem, tiling, max(CARDS)).wave(tiling.tokens, tiles=1, down=1)
+    alone = DenseCosts(problem, tiling, H200).wave(tiling.tokens, tiles=1, down=1)
     return math.ceil(
         _handover_cycles(problem, tiling) * tiling.stage_count(problem) / max(alone, 1)
     )
@@ -147,7 +143,7 @@ class DenseCosts:
         filling = math.ceil(down * across / places) * places // across
         down = min(filling, math.ceil(rows / self._fewest))
         rows, tiles, panels = math.ceil(rows / down), down * across, tiling.teams * tiling.depth
-        sums = tiling.sum_panels(problem) * tiling.tokens
+        stages, sums = tiling.stage_count(problem), tiling.sum_panels(problem) * tiling.tokens
         first: float = _LAUNCH if tiling.blocks_per_sm == 1 else _THIN_LAUNCH
         first += _FILL * tiling.stage_bytes(problem) / 1024
         first += (_LAST_HELD_STORE if tiling.holds else _STORE) * panels * rows
@@ -155,7 +151,6 @@ class DenseCosts:
             # These blocks are not persistent, so one that had to wait would start from cold.
             if tiles * tiling.cluster > places:
                 return math.inf
-            stages = tiling.stage_count(problem)
             share = math.ceil(stages / tiling.cluster) / stages
             sending = _IN_CLUSTER + _CLUSTER_SEND * (tiling.cluster - 1) * sums
             return first + self.wave(rows, tiles * tiling.cluster, down, share) + sending
@@ -165,18 +160,15 @@ class DenseCosts:
         whole += self.wave(rows, rest, down) + between if rest else 0
         if tiling.parts == 1:
             return first + whole
-        blocks, stages = min(places, tiles * tiling.parts), tiling.stage_count(problem)
-        if (
-            not rest
-            or math.ceil(rest * stages / blocks) + handover_stages(problem, tiling) >= stages
-        ):
-            return first + _DIVIDING + whole
+        first, blocks = first + _DIVIDING, min(places, tiles * tiling.parts)
+        # The kernel cuts tiles only where that saves stages.
+        last_wave = math.ceil(rest * stages / blocks) + handover_stages(problem, tiling)
+        if not rest or last_wave >= stages:
+            return first + whole
         share = math.ceil(tiles * stages / blocks) / stages
         # Only the wider tilings keep the tiles of one column in step.
         cut = self.wave(rows, blocks, down if tiling.tokens >= 64 else 1, share) + waves * between
-        return (
-            first + _DIVIDING + cut + _handover_cycles(problem, tiling, math.ceil(blocks / tiles))
-        )
+        return first + cut + _handover_cycles(problem, tiling, math.ceil(blocks / tiles))
 
 
 def group_cost(problem: Problem, tiling: Tiling, average: int) -> float:

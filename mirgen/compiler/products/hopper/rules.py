@@ -12,6 +12,7 @@ import attrs
 from mirgen.compiler.products.family import Rule, up_to
 from mirgen.compiler.products.hopper.costs import (
     CARDS,
+    H100_PCIE,
     DenseCosts,
     group_cost,
     has_long_tiles,
@@ -28,8 +29,8 @@ from mirgen.plan.kernels import MULTIPROCESSORS, Card
 
 _fit = HopperTiling.fit
 
-# Each has main loops for fewer tokens too, down to those of the one before.
 _NARROW = tuple(Shape(tokens, split=2, units=4) for tokens in (8, 16, 32))
+# From 64 tokens on, a tiling also has main loops for fewer, down to half.
 _ONE_PANEL = tuple(Shape(tokens, split=2, units=2) for tokens in (64, 128))
 _THIN = tuple(Shape(tokens, units=4, blocks=3) for tokens in (8, 16))
 _MIDDLE = Shape(64, teams=2, units=4)
@@ -58,6 +59,8 @@ _DENSE_ROWS = (
     *(8192, 2**20),
 )
 _GROUP_ROWS = range(56, 425, 8)
+# How much a loss on each card counts toward compiling one more kernel.
+_CARD_WEIGHTS = [0.25 if card == H100_PCIE else 1 for card in CARDS]
 
 
 @lru_cache(maxsize=256)
@@ -117,25 +120,20 @@ def _few_plain_rows(problem: Problem) -> Tiling:
 
 def _dense(problem: Problem) -> Iterator[Rule]:
     """Cards share a rule where they agree."""
-    tilings = dense_tilings(problem)
+    tilings = _dense_tilings(problem)
     costs = {one: [_dense_costs(problem, one, card) for card in CARDS] for one in tilings}
-    weights = [weight for _, weight in CARDS.values()]
     cards_of: dict[tuple[float, Tiling], tuple[Card, ...]] = {}
-    for card, best in zip(CARDS, cheapest(costs, weights), strict=True):
+    for card, best in zip(CARDS, cheapest(costs, _CARD_WEIGHTS), strict=True):
         for key in _ranges(_DENSE_ROWS, best):
             cards_of[key] = (*cards_of.get(key, ()), card)
     agree = all(len(cards) == len(CARDS) for cards in cards_of.values())
     for (rows, tiling), cards in sorted(cards_of.items(), key=lambda item: item[0][0]):
         rule = _rule(problem, rows, tiling)
-        where = (
-            ""
-            if len(cards) == len(CARDS)
-            else f", on an {either([CARDS[one][0] for one in cards])}"
-        )
+        where = f", on an {either([CARDS[one] for one in cards])}" * (len(cards) < len(CARDS))
         yield rule if agree else attrs.evolve(rule, reason=rule.reason + where, cards=cards)
 
 
-def dense_tilings(problem: Problem) -> list[Tiling]:
+def _dense_tilings(problem: Problem) -> list[Tiling]:
     """Thin blocks start sooner, but their short stages read memory less well."""
     others = (*CLUSTER_SHAPES, *CUT_SHAPES) if has_long_tiles(problem) else _THIN
     tilings = _roomy(problem, [*_WHOLE_SHAPES, *promoting_shapes(problem), *others])

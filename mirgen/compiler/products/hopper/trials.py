@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from mirgen.compiler.products.hopper.costs import CARDS, DenseCosts, has_long_tiles
+from mirgen.compiler.products.hopper.costs import H200, DenseCosts, has_long_tiles
 from mirgen.compiler.products.hopper.rules import CLUSTER_SHAPES, CUT_SHAPES, promoting_shapes
 from mirgen.compiler.products.hopper.tiling import HopperTiling
 from mirgen.compiler.products.problem import Problem
@@ -36,5 +36,5 @@ def trials(problem: Problem, rows: int) -> Iterator[Shape]:
         yield from CUT_SHAPES
         for shape in CLUSTER_SHAPES:
             # Clusters that cannot all run at once have no chance.
-            if DenseCosts(problem, HopperTiling.fit(problem, shape), max(CARDS))(rows) < math.inf:
+            if DenseCosts(problem, HopperTiling.fit(problem, shape), H200)(rows) < math.inf:
                 yield shape
